@@ -1,0 +1,1 @@
+"""Networks whose depth is a computation: constructed ReLU nets, and ResNets as ODEs."""

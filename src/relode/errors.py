@@ -1,0 +1,32 @@
+"""The errors that relode raises on purpose. The command prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RelodeError(Exception):
+    """A failure whose message names its cause and a remedy."""
+
+
+class InputError(RelodeError, ValueError):
+    """An argument, setting or file that cannot be used as it is."""
+
+
+class SolveError(RelodeError, RuntimeError):
+    """A solve that could not reach its end.
+
+    `reason` is "non-finite", "blow-up" or "step budget", and `time` is how far the solve came.
+    """
+
+    def __init__(self, message: str, reason: str = "non-finite", time: float = float("nan")) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.time = time
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The sentence that follows "unknown X": the nearest choice if there is one, and the list."""
+    names = list(choices)
+    listed = ", ".join(names[:24]) + (", …" if len(names) > 24 else "")
+    nearest = difflib.get_close_matches(str(word), names, n=1)
+    return (f"Did you mean '{nearest[0]}'? " if nearest else "") + f"Choose from: {listed}."

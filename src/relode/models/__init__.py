@@ -1,0 +1,1 @@
+"""Whole networks: scaling, lift, ODE blocks and read-out."""

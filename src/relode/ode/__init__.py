@@ -1,0 +1,1 @@
+"""Fields, solvers, gradients and sensitivities."""

@@ -1,0 +1,1 @@
+"""Gauss-Newton and multiple shooting."""

@@ -1,0 +1,1 @@
+"""ReLU nets with hand-set weights and known error."""

@@ -1,0 +1,1 @@
+"""Training under Lightning: tasks, their stages, and the files of a run."""
