@@ -1,0 +1,87 @@
+"""Tables written whole or not at all, and safe to open in a spreadsheet."""
+
+import csv
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from relode.data.files.cells import PLAIN, matches, spells
+from relode.errors import InputError
+
+PARQUET = {".parquet", ".pq"}
+OTHER_FORMATS = {
+    *(".xlsx", ".xlsm", ".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".feather", ".arrow"),
+    *(".npy", ".npz", ".mat", ".h5", ".hdf5", ".pkl", ".gz", ".zip"),
+}
+# Text that already has apostrophes before a formula gets one more, so that reading can always drop one.
+_FORMULA = r"'*[=+\-@](?s:.*)"
+
+
+def _neutralise(text: str) -> str:
+    is_formula = re.match(_FORMULA, text.strip()) and not spells(PLAIN, text.strip())
+    return "'" + text.strip() if is_formula else text
+
+
+def restore_formulas(cells: pa.Array) -> pa.Array:
+    """Drop the apostrophes that `write_table` puts before formulas, and no others."""
+    if not pc.any(pc.starts_with(cells, "'")).as_py():
+        return cells
+    guarded = matches(cells, "'" + _FORMULA) & ~matches(cells, "'" + PLAIN)
+    return pc.if_else(pa.array(guarded), pc.utf8_slice_codeunits(cells, 1), cells)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A sibling of `path` to write to, which takes its place only if the block succeeds."""
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from None
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return _neutralise(value)
+    return "" if value is None or value != value else value
+
+
+def _write_text(path: Path, columns: dict[str, list[Any]], separator: str) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        plain = csv.writer(file, delimiter=separator, lineterminator="\n")
+        quoted = csv.writer(file, delimiter=separator, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+        # Quotes keep text from being read as a comment or cut at another separator.
+        risky = re.compile(r"^\s*[#%`]|[;|\t\r,]" + ("| " if len(columns) == 1 else ""))
+        for row in zip(*([name, *values] for name, values in columns.items()), strict=True):
+            needs_quotes = any(isinstance(value, str) and risky.search(value) for value in row)
+            (quoted if needs_quotes else plain).writerow(map(_cell, row))
+
+
+def write_table(path: str | Path, columns: Mapping[str, Sequence[Any] | np.ndarray]) -> None:
+    """Write CSV, or TSV or Parquet by the suffix. Floats keep every digit, and NaN and None are left empty."""
+    path = Path(path).expanduser()
+    suffix = path.suffix.lower()
+    if suffix in OTHER_FORMATS:
+        raise InputError(f"Cannot write a table as {suffix} ({path.name}). Use .csv, .tsv or .parquet.")
+    if len({len(values) for values in columns.values()}) > 1:
+        raise InputError(f"The columns for {path.name} differ in length. Give each one value a row.")
+    lists = {name: v.tolist() if isinstance(v, np.ndarray) else list(v) for name, v in columns.items()}
+    with replacing(path) as partial:
+        if suffix in PARQUET:
+            with partial.open("wb") as file:
+                pq.write_table(pa.table({n: pa.array(v, from_pandas=True) for n, v in lists.items()}), file)
+        else:
+            _write_text(partial, lists, "\t" if suffix == ".tsv" else ",")
