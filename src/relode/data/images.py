@@ -65,7 +65,7 @@ def read_images(path: str | Path, labelled: bool = True) -> Images:
         elif labelled:
             raise InputError(f"{path.name} has no labels. Give an .npz, or a folder of classes or of masks.")
         else:
-            images = Images(_stack([path], notes := []), None, [], [path.name], notes)
+            images = Images(_stack([path], []), None, [], [path.name])
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
     if (bad := ~np.isfinite(images.pixels).all(axis=(1, 2, 3))).any():

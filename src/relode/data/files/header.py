@@ -71,7 +71,7 @@ class Head:
 
     def named_row(self) -> int | None:
         """The fullest row above the data that has words over the numbers."""
-        candidates = []
+        candidates: list[int] = []
         for row in range(len(self.rows)):
             if self.words(row) > self.values(row) or not self.numeric:
                 if not self.is_title(row) and not (candidates and self.is_units(row)):
@@ -126,8 +126,8 @@ def find_header(grid: Grid, indices: np.ndarray, wanted: bool | None) -> tuple[i
     if header is None:
         return None, start
     start = header + 1
-    if start < len(head.rows) - 1 and not head.values(start):
-        if head.is_units(start) or (head.words(start) > 1 and not head.recurs(start)):
-            grid.notes.append(f"Skipped {grid.places(indices[start])}, {shown(*head.rows[start])}, as units.")
-            start += 1
+    is_bare = start < len(head.rows) - 1 and not head.values(start)
+    if is_bare and (head.is_units(start) or (head.words(start) > 1 and not head.recurs(start))):
+        grid.notes.append(f"Skipped {grid.places(indices[start])}, {shown(*head.rows[start])}, as units.")
+        start += 1
     return header, start

@@ -28,12 +28,12 @@ def _parquet_cells(values: pa.ChunkedArray) -> _Cells:
         values = values.cast(pa.timestamp(kind.unit))
     is_plain = pa.types.is_primitive(kind) and not (pa.types.is_duration(kind) or pa.types.is_boolean(kind))
     if is_plain or is_number:
-        cells = values.cast(pa.large_string()).combine_chunks().fill_null("")
+        cells = values.cast(pa.large_string()).combine_chunks()
         if pa.types.is_timestamp(kind):
             cells = pc.replace_substring_regex(cells, r"(\.0+)?$", "Z" if kind.tz else "", max_replacements=1)
     else:
         cells = stripped(pa.array(map(cell_text, values.to_pylist()), pa.large_string()))
-    return cells, np.full(len(cells), is_number)
+    return cells.fill_null(""), np.full(len(cells), is_number)
 
 
 def _read_parquet(path: Path) -> tuple[list[str], list[_Cells], Places]:

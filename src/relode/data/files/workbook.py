@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from relode.data.files.cells import is_value
+from relode.data.files.cells import NUMBER, spells
 from relode.data.files.grid import Grid
 from relode.data.files.options import check_size
 from relode.errors import InputError, suggest
@@ -71,13 +71,13 @@ def _choose(path: Path, sheet: str | int | None) -> tuple[list[list[Any]], list[
     with_data = [
         name
         for name, rows in filled.items()
-        if sum(any(is_value(cell_text(cell)) for cell in row) for row in rows[:200]) > 1
+        if any(spells(NUMBER, cell_text(cell)) for row in rows[:200] for cell in row)
     ] or list(filled)
     if len(with_data) > 1:
         raise InputError(f"{path.name} has data on several sheets: set data.sheet. {suggest('', with_data)}")
     if not with_data:
         return [], []
-    note = f"Read sheet '{with_data[0]}' of {path.name}, the only one with rows of numbers."
+    note = f"Read sheet '{with_data[0]}' of {path.name}, the only one with numbers."
     return filled[with_data[0]], [note] if len(filled) > 1 else []
 
 

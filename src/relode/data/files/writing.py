@@ -71,7 +71,7 @@ def _write_text(path: Path, columns: dict[str, list[Any]], separator: str) -> No
 
 
 def write_table(path: str | Path, columns: Mapping[str, Sequence[Any] | np.ndarray]) -> None:
-    """Write CSV, or TSV or Parquet by the suffix. Floats keep every digit, and NaN and None are left empty."""
+    """Write CSV, or TSV or Parquet by the suffix. Floats keep every digit; NaN and None are left empty."""
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
     if suffix in OTHER_FORMATS:
