@@ -12,6 +12,9 @@ from relode.errors import InputError
 
 Layer = tuple[np.ndarray, np.ndarray]
 
+# The slope of a function that has none, such as a fractal. Infinity would not do, since 0·∞ is not 0.
+UNBOUNDED = 1e150
+
 
 @dataclass(frozen=True, eq=False)
 class Net:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from relode.errors import InputError
 from relode.relu.algebra import Net, affine, beside, carry
 from relode.relu.checks import Interval, checked_count, checked_interval
 from relode.relu.tents import MAX_DEPTH, UNIT, tent_sum
@@ -46,6 +47,10 @@ def power(exponent: int, depth: int, interval: Interval = UNIT) -> Net:
     interval = checked_interval(interval)
     net = affine(interval, [[1], [1]])
     for _ in range(checked_count("exponent", exponent, MAX_EXPONENT) - 1):
+        if np.abs(net.range).max() > 1e50:
+            raise InputError(
+                f"The power {exponent} or its error grows past 1e50. Raise the depth or lower the exponent."
+            )
         step = beside(carry(interval), product(depth, interval, tuple(net.range[1])))
         net = net.map([[1, 0], [1, 0], [0, 1]]).then(step)
     return net.map([0, 1])

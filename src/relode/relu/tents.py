@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from relode.errors import InputError
-from relode.relu.algebra import Net, affine, beside, carry
+from relode.relu.algebra import UNBOUNDED, Net, affine, beside, carry
 from relode.relu.checks import Interval, checked_count, checked_interval
 
 MAX_DEPTH = 256
@@ -43,10 +43,10 @@ def tent_sum(
     Each term takes one layer of width 3: two units for the tent, and one that carries the running sum,
     which must stay within `sums`.
     """
-    net = affine(UNIT, [[1], [line[1]]], [0, line[0]])
+    net = affine(UNIT, [[1.0], [line[1]]], [0, line[0]])
     for weight, peak in zip(weights, peaks, strict=True):
         net = net.knowing(range=[UNIT, sums]).then(beside(tent(peak=peak), carry(sums)))
-        net = net.map([[1, 0], [weight, 1]])
+        net = net.map([[1.0, 0.0], [weight, 1.0]])
     return net.map([0, 1]).knowing(range=sums)
 
 
@@ -69,8 +69,7 @@ def takagi(depth: int, denominator: float = 4.0) -> Net:
     ratio = 1 / abs(denominator)
     total = 0.25 / (1 - ratio)
     net = tent_sum(weights, [0.5] * depth, (0, 0), (0 if denominator > 0 else -total, total))
-    # The limit has no finite slope for |d| ≤ 2. The largest float stands for that, since 0·∞ is not 0.
-    slope = 0.5 / (1 - 2 * ratio) if ratio < 0.5 else np.finfo(float).max
+    slope = 0.5 / (1 - 2 * ratio) if ratio < 0.5 else UNBOUNDED
     return net.knowing(error=total * ratio**depth, slope=slope)
 
 
