@@ -101,6 +101,7 @@ def test_a_file_without_a_header_keeps_its_first_row(read, text):
         ("x\n1,5\n2,5\n", "data.decimal"),
         ("0,1,2\n0.5,0.1,0.2\n0.3,0.1,0.2\n", "data.header"),
         ("kind,400,410\na,0.1,0.2\nb,0.3,0.1\na,0.1,0.2\nb,0.3,0.1\n", "data.header"),
+        ("country,2019,2020\nPeru,1.1,1.2\nChad,1.3,1.4\n", "data.header"),
         ("t,café\n0,1\n".encode("cp1252"), "data.encoding"),
         ("t,x\n0,1\n".encode("utf-16-le"), "data.encoding"),
         ('[{"t": 0, "x": 1}]', "JSON"),
@@ -131,6 +132,15 @@ def test_a_spoilt_first_row_is_not_taken_for_a_comment_a_header_or_units(read, t
 def test_labels_that_look_like_comments_or_totals_stay(read):
     assert read("id,x\nA,1\n#2,2\nB,3\n").text("id") == ["A", "#2", "B"]
     assert len(read("grade,x\naverage,1\ngood,2\naverage,3\n")) == 3
+
+
+def test_a_first_row_with_gaps_is_data(read):
+    assert read("site,x,y\na,,\nb,1,2\nc,2,3\n").text("site") == ["a", "b", "c"]
+    assert read("#N/A,1\n2,3\n4,5\n").numbers(1).tolist() == [1, 3, 5]
+
+
+def test_aligned_names_may_hold_single_spaces(read):
+    assert read("## run 2\ntime (s)  x (m)\n0.5       1\n1.5       2\n").names == ["time (s)", "x (m)"]
 
 
 def test_places_count_comments_and_lines_inside_quotes(read):

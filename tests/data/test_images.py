@@ -70,6 +70,11 @@ def test_masks_are_written_back_in_their_own_values_or_colours(tmp_path, mask, c
         np.testing.assert_array_equal(written, mask)
 
 
+def test_a_drawing_on_a_transparent_ground_is_read_on_white(tmp_path):
+    fill(tmp_path, {"a.png": np.dstack([0 * COLOUR, MASK])})
+    np.testing.assert_array_equal(read_images(tmp_path, labelled=False).pixels, [[255 - MASK] * 3])
+
+
 def test_pictures_that_share_a_stem_get_masks_of_their_own(tmp_path):
     write_masks(tmp_path, np.zeros((2, 3, 3), int), ["sky", "sea"], ["a.jpg", "a.bmp"])
     assert sorted(file.name for file in tmp_path.iterdir()) == ["a.bmp.png", "a.jpg.png"]

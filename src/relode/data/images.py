@@ -126,14 +126,17 @@ def _pictures(folder: Path, notes: list[str]) -> list[Path]:
 
 
 def _open(file: Path, is_mask: bool = False) -> np.ndarray:
-    """A picture as it is shown, (h, w, 1 or 3), without transparency."""
+    """A picture as it is shown, (h, w, 1 or 3), on white where it is transparent (a mask on black)."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file) as opened:
             _check_size(file, opened.width * opened.height * len(opened.getbands()))
             if getattr(opened, "n_frames", 1) > 1 and opened.format != "MPO":
                 raise InputError(f"{file} has several frames. Save each as a picture of its own.")
             picture = ImageOps.exif_transpose(opened)
-            if picture.mode in ("1", "LA"):
+            if picture.has_transparency_data and picture.mode in ("RGBA", "LA", "P"):
+                ground = Image.new("RGBA", picture.size, "black" if is_mask else "white")
+                picture = Image.alpha_composite(ground, picture.convert("RGBA"))
+            if opened.mode in ("1", "LA"):
                 picture = picture.convert("L")
             elif picture.mode == "P" or len(picture.getbands()) > 1:
                 picture = picture.convert("RGB")

@@ -20,7 +20,7 @@ PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DAY = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d)|\d{4}[-/]\d\d|\d\d?/\d{4}"
-    rf"|(?:\d\d?\.?[ -]?)?{_MONTH}[ -]?(?:\d{{4}}|\d\d)|{_MONTH} \d\d?,? \d{{4}}"
+    rf"|(?:\d\d?\.?[ -]?)?{_MONTH}(?:[ -]?\d{{4}}|[ -]\d\d)|{_MONTH} \d\d?,? \d{{4}}"
 )
 CLOCK = r"(?P<first>\d+):(?P<second>[0-5]\d)(?::(?P<third>[0-5]\d))?(?:[.,](?P<fraction>\d+))?"
 MOMENT = (

@@ -1,6 +1,7 @@
 """Which of a file's first rows names the columns, and where the data begin."""
 
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from relode.data.files.grid import Grid
 from relode.errors import InputError
 
 _UNIT = (
-    r"[\[(].*[\])]|-|%|°.*|deg ?[cf]?|[kmcnµμu]?(?:m|s|g|l|v|a|n|w|j|k|hz|pa|mol|bar|rad)[23²³]?"
+    r"[\[(].*[\])]|:?-+:?|%|°.*|deg ?[cf]?|[kmcnµμu]?(?:m|s|g|l|v|a|n|w|j|k|hz|pa|mol|bar|rad)[23²³]?"
     r"|sec|min|h|hr|rpm|ppm|(?:second|minute|hour|day|year|volt|meter|metre)s|[a-zµμ]+/[a-z0-9^²³]+"
 )
 
@@ -67,7 +68,9 @@ class Head:
     def is_units(self, row: int) -> bool:
         if not 0 < row < len(self.rows) - 1 or len(self.filled(row - 1)) < len(self.filled(row)):
             return False
-        return all(spells(_UNIT, cell) for cell in self.filled(row)) and not self.recurs(row)
+        if self.recurs(row) or not any(self.rows[row][position] for position in self.numeric):
+            return False
+        return all(spells(_UNIT, cell) for cell in self.filled(row))
 
     def named_row(self) -> int | None:
         """The fullest row above the data that has words over the numbers."""
@@ -102,6 +105,10 @@ class Head:
         cells = [self.rows[row][position] for position in self.numeric]
         if len(cells) < 2 or not all(cell.isdecimal() for cell in cells) or self.recurs(row):
             return False
+        below = [r[position] for r in self.rows[row + 1 : row + 4] for position in self.numeric]
+        steps = {int(right) - int(left) for left, right in pairwise(cells)}
+        if self.width > 2 and len(steps) == 1 and min(steps) > 0 and below and all("." in c for c in below):
+            return True
         counts = [Counter(r[position] for r in self.rows[row + 1 :]) for position in self.textual]
         return any(len(count) and min(count.values()) > 1 and "" not in count for count in counts)
 

@@ -46,6 +46,7 @@ def _decimal(
     mark = elsewhere()
     if mark is None:
         column.refuse(with_comma, "may have a decimal comma or a thousands separator", SET_DECIMAL)
+        note(f"Read the points in {column.title} as decimal; if they group thousands, set data.decimal.")
     elif mark == "," or with_comma.any():
         note(f"Read {column.title} with '{mark}' as its decimal mark, like the other columns.")
     return mark or "."

@@ -57,6 +57,7 @@ class Table:
         if not isinstance(column, str):
             raise InputError(f"{self.path.name} has no column {column}: positions run from 0 to {count - 1}.")
         hint = "" if self.has_header else " No header was found; if there is one, set data.header=true."
+        hint += "".join(f" {note}" for note in self.notes if note.startswith(("Skipped line", "Skipped row")))
         raise InputError(f"{self.path.name} has no column '{column}'. {suggest(column, self.names)}{hint}")
 
     def kind(self, column: str | int) -> Literal["number", "text", "date", "empty"]:

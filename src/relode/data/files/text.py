@@ -20,7 +20,8 @@ _COMMENT = ("#", "%", "```")
 
 def _split(line: str, separator: str) -> list[str]:
     line = line.strip().replace("\t", " ") if separator == _ALIGNED else line
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells] or [""]
 
 
 def _fit(lines: list[str], separator: str) -> tuple[int, float, float]:
@@ -82,17 +83,25 @@ class _Rows:
         self.marked_row = 0
 
     def _is_comment(self, line: str, number: int) -> bool:
-        """Below the first row, `#DIV/0!,1` is data, and so is `#12,1` in a column of words."""
+        """`#DIV/0!,1` is data, and so is `#12,1` further down a column of words."""
         cells = _split(line, self.separator)
+        is_rule = not cells[0].strip("#") and not any(map(is_value, cells[1:]))
+        if spells(f"{ERROR}|#n/a", cells[0]) and not is_rule and cells[0] not in ("##", "###"):
+            return False
         if not self.lines:
             self.comment = line
             return True
-        if spells(f"{ERROR}|#n/a", cells[0]) and (len(cells) == self.width > 1 or cells[0][1] != "#"):
-            return False
         if self.starts_with_text and len(cells) == self.width and re.match(r"\s*[#%]\w", line):
             self.marked_row = self.marked_row or number
             return False
         return True
+
+    def _quote_names(self, line: str) -> str:
+        """An aligned header such as `time (s)  x (m)`, with quotes around its names."""
+        names = re.split(r"\s{2,}|\t", line)
+        if len(names) != self.width or '"' in line or any(map(is_value, line.split())):
+            return line
+        return " ".join(f'"{name}"' for name in names)
 
     def read(self, source: Iterable[tuple[int, str]]) -> Iterator[list[str]]:
         between_rows = True
@@ -109,7 +118,7 @@ class _Rows:
                     self.lines.append(number)
                     between_rows = False
                     if self.separator == _ALIGNED:
-                        line = bare.replace("\t", " ")
+                        line = (self._quote_names(bare) if len(self.lines) < 10 else bare).replace("\t", " ")
                 yield line
 
         try:

@@ -65,9 +65,15 @@ def _write_text(path: Path, columns: dict[str, list[Any]], separator: str) -> No
         quoted = csv.writer(file, delimiter=separator, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
         # Quotes keep text from being read as a comment or cut at another separator.
         risky = re.compile(r"^\s*[#%`]|[;|\t\r,]" + ("| " if len(columns) == 1 else ""))
-        for row in zip(*([name, *values] for name, values in columns.items()), strict=True):
-            needs_quotes = any(isinstance(value, str) and risky.search(value) for value in row)
-            (quoted if needs_quotes else plain).writerow(map(_cell, row))
+        whole = [[name, *values] for name, values in columns.items()]
+        risky_rows = {
+            index
+            for values in whole
+            for index, value in enumerate(values)
+            if isinstance(value, str) and risky.search(value)
+        }
+        for index, row in enumerate(zip(*(map(_cell, values) for values in whole), strict=True)):
+            (quoted if index in risky_rows else plain).writerow(row)
 
 
 def write_table(path: str | Path, columns: Mapping[str, Sequence[Any] | np.ndarray]) -> None:
