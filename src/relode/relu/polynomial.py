@@ -186,8 +186,8 @@ def _step_round_off(scale: float, last: float, before: float, depth: int) -> flo
 
     All weights of a step are powers of two, so only additions round, in whatever order they are made, and
     carried values are copied exactly. In a square on [−1, 1], each iterate tⱼ errs by at most 14 and moves
-    the result by 8·4⁻ʲ times that, under 38 in all; the running sum errs by 2 a layer and 3 besides. A product
-    has two squares. The row that forms bₖ makes 7 additions, of terms whose sizes total at most 10 for the
-    product, 2·scale for the constants and 3·before for bₖ₊₂; these two round 4 more times in the bias.
+    the result by 8·4⁻ʲ times that, under 38 in all; the running sum errs by 2 a layer and 3 besides.
+    A product has two squares. The row that forms bₖ makes 7 additions, of terms whose sizes total at most
+    10 for the product, 2·scale for the constants and 3·before for bₖ₊₂; the bias rounds these two 4 times.
     """
     return 2 * last * (2 * (41 + 2 * depth) + 70) + 12 * (2 * scale + 3 * before)

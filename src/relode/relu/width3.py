@@ -49,7 +49,7 @@ class Scaled:
 class TentNet(nn.Module):
     """w₀ + w₁·u₀ + Σₖ wₖ₊₁·uₖ on [0, 1], where u₀ = x and uₖ is the tent of uₖ₋₁ with its peak at pₖ.
 
-    The parameters are the weights and the logits of the peaks. Every tent maps [0, 1] onto itself whatever
+    The parameters are the weights and the peaks' logits. Every tent maps [0, 1] onto itself whatever
     its peak, so there are always 2ⁿ linear pieces and no unit can die. (n, 1) -> (n, 1).
     """
 
@@ -72,8 +72,8 @@ class TentNet(nn.Module):
 
 
 def _peaks(logits: torch.Tensor) -> torch.Tensor:
-    """Peaks within [0.01, 0.99], which keeps a tent's slopes at most 100."""
-    return 0.01 + 0.98 * torch.sigmoid(logits)
+    """Peaks within [¼, ¾]. Left free they run to the ends, and the steep tents stall later training."""
+    return 0.5 + 0.25 * torch.tanh(logits)
 
 
 def _basis(inputs: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
