@@ -1,0 +1,1 @@
+"""The settings of a run, and the limits on them. Nothing here loads PyTorch."""

@@ -1,0 +1,23 @@
+"""Sizes past which relode refuses at once, instead of running out of time or memory."""
+
+from relode.errors import InputError
+
+STEPS = 100_000  # between two output times
+GRID = 50_000_000  # steps of one solve, counted for each trajectory that has times of its own
+NODES = 4096
+WIDTH = 4096
+LAYERS = 64
+WEIGHTS = 100_000_000
+POINTS = 10_000_000
+TRAINING_STEPS = 100_000_000
+MEMBERS = 100
+LATENT = 32
+JACOBIAN = 2**27  # entries of a dense Jacobian: 1 GiB in float64
+ACTIVATIONS = 2**30  # numbers that backpropagation through one batch keeps: 8 GiB in float64
+
+
+def check_count(name: str, value: object, most: int, least: int = 1) -> int:
+    """`value`, if it is a whole number within the limits."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value.__index__() <= most:
+        raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
+    return int(value.__index__())

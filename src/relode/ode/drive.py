@@ -1,0 +1,57 @@
+"""External inputs as a polynomial on each interval between output times."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relode.errors import InputError, suggest
+from relode.ode.moment import spread
+
+HOLDS = ("zoh", "linear", "cubic")
+
+
+class Drive:
+    """u = Σₖ coefficients[interval, k]·sᵏ, where s runs from 0 to 1 over the interval.
+
+    `coefficients` has shape (intervals, degree + 1, [trajectories,] inputs). A step never crosses an
+    output time, and reads its own interval even at its end, so jumps cost no accuracy.
+    """
+
+    def __init__(self, coefficients: Tensor) -> None:
+        self.coefficients = coefficients
+        self.tables: dict[Any, np.ndarray] = {}
+
+    @classmethod
+    def through(cls, times: np.ndarray, values: Tensor, hold: str) -> "Drive":
+        """The inputs that take `values` (len(times), ..., inputs) at `times` (len(times), 1 or trajectories)."""
+        if hold not in HOLDS:
+            raise InputError(f"'{hold}' is not a way to hold inputs. {suggest(hold, HOLDS)}")
+        if hold == "zoh" or len(times) == 1:
+            return cls(values[:-1, None])
+        if hold == "linear":
+            return cls(torch.stack([values[:-1], values.diff(dim=0)], 1))
+        if values.requires_grad or (np.diff(times, axis=0) == 0).any():
+            raise InputError("hold='cubic' takes neither repeated times nor inputs that need a gradient.")
+        samples = values.cpu().numpy()
+        if times.shape[1] == 1:
+            return cls(values.new_tensor(_spline(times[:, 0], samples)))
+        samples = np.broadcast_to(samples.reshape(len(times), -1, samples.shape[-1]), (*times.shape, samples.shape[-1]))
+        each = [_spline(own, samples[:, index]) for index, own in enumerate(times.T)]
+        return cls(values.new_tensor(np.stack(each, axis=2)))
+
+    def at(self, interval: int, fraction: np.ndarray, state: Tensor) -> Tensor:
+        *lower, value = self.coefficients[interval].unbind()
+        for coefficient in reversed(lower):
+            value = value * spread(fraction, state) + coefficient
+        return value.expand(*state.shape[:-1], -1)
+
+
+def _spline(times: np.ndarray, values: np.ndarray) -> np.ndarray:
+    from scipy.interpolate import CubicSpline
+
+    elapsed = np.abs(times - times[0])
+    powers = np.diff(elapsed)[:, None] ** np.arange(4)
+    coefficients = CubicSpline(elapsed, values).c[::-1].swapaxes(0, 1)
+    return coefficients * powers.reshape(*powers.shape, *[1] * (values.ndim - 1))

@@ -1,0 +1,70 @@
+"""Checking the arguments of a solve."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from relode.errors import InputError
+from relode.ode.drive import Drive
+from relode.ode.fields.base import ControlledField
+from relode.ode.grid import make_grid
+from relode.ode.solvers import FixedStep
+from relode.ode.stepping import Field, Scheme
+
+Times = Tensor | np.ndarray | Sequence[float]
+
+
+def read_times(times: Times, y0: Tensor) -> np.ndarray:
+    """`times` as float64 of shape (outputs, 1 or trajectories)."""
+    if not isinstance(y0, Tensor) or not y0.is_floating_point():
+        raise InputError(f"y0 must be a floating-point tensor, not {getattr(y0, 'dtype', type(y0).__name__)}.")
+    if isinstance(times, Tensor):
+        if times.requires_grad:
+            raise InputError("solve has no gradient for times. Detach them, or scale the field by a parameter.")
+        # tolist also works where numpy() does not: on a GPU, and under torch.func.
+        times = times.tolist()
+    array = np.asarray(times, dtype=np.float64)
+    if array.ndim == 1 and len(array):
+        return array[:, None]
+    if array.ndim != 2 or not len(array) or y0.ndim < 1 or array.shape[1] != len(y0):
+        raise InputError(
+            f"times must have shape (T,) or (T, batch), with batch = len(y0); got {array.shape} for y0 of "
+            f"shape {tuple(y0.shape)}."
+        )
+    return array
+
+
+def read_inputs(inputs: Tensor | Drive | None, hold: str | None, times: np.ndarray, y0: Tensor) -> Drive | None:
+    if inputs is None and hold is not None:
+        raise InputError("hold says how inputs behave between times, but no inputs were given.")
+    if inputs is None or isinstance(inputs, Drive):
+        return inputs
+    inputs = torch.as_tensor(inputs, dtype=y0.dtype, device=y0.device)
+    if inputs.ndim < 2 or len(inputs) != len(times) or inputs.shape[1:-1] not in ((), y0.shape[:-1]):
+        raise InputError(
+            f"inputs must have shape (T, m) or (T, batch, m), with T = {len(times)} and the batch of y0 "
+            f"{tuple(y0.shape[:-1])}; got {tuple(inputs.shape)}."
+        )
+    if not inputs.isfinite().all():
+        raise InputError("inputs hold a NaN or an infinity.")
+    return Drive.through(times, inputs, hold or "zoh")
+
+
+def check_precision(field: Field, y0: Tensor) -> None:
+    if isinstance(field, ControlledField):
+        weight = getattr(field, field.names[0])
+        if weight.dtype != y0.dtype or weight.device != y0.device:
+            raise InputError(
+                f"The field is {weight.dtype} on {weight.device}, but y0 is {y0.dtype} on {y0.device}. "
+                "Call field.to(y0)."
+            )
+
+
+def make_scheme(field: Field, y0: Tensor, times: np.ndarray, solver: FixedStep, drive: Drive | None) -> Scheme:
+    if solver.tableau.second_half and not (isinstance(field, nn.Module) and getattr(field, "separable", False)):
+        raise InputError(
+            f"{solver.method} serves only a Hamiltonian field, in which each half of the state drives the other."
+        )
+    return Scheme(field, make_grid(times, solver), solver.tableau, drive)
