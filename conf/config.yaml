@@ -1,0 +1,79 @@
+# A setting left at null follows the task. docs/configuration.md explains every key.
+defaults:
+  - _self_
+  - optimizer: auto
+  - solver: auto
+  - gradient: direct
+  - field: layer
+  - data: circle
+  - model: resnet
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+action: train  # or gradcheck, predict, export, report
+seed: 0
+backend: auto  # or torch, fused
+resume: null
+study: null
+metric: null
+
+run: null
+input: null
+output: null
+warmup: null
+trust: false
+
+data:
+  header: null
+  decimal: null
+  date_format: null
+  sheet: null
+  encoding: null
+
+trainer:
+  max_steps: null
+  max_epochs: null
+  max_time: null
+  accelerator: null
+  devices: null
+  strategy: null
+  precision: null
+  gradient_clip_val: null
+  log_every_n_steps: null
+  enable_progress_bar: null
+  deterministic: null
+  detect_anomaly: null
+  profiler: null
+
+hydra:
+  run:
+    dir: outputs/${oc.env:RELODE_RUN}
+  sweep:
+    dir: outputs/${oc.env:RELODE_RUN}
+    subdir: ${hydra.job.num}
+  output_subdir: null
+  job:
+    name: relode
+    chdir: false
+  help:
+    template: |
+      relode: networks whose depth is a computation.
+
+        relode                                          classify the circle with a ResNet
+        relode solver=dopri5 gradient=adjoint           the same, by the adjoint equation
+        relode data=cubic                               fit an ODE
+        relode model=square model.depth=20              a hand-set ReLU net
+        relode data=table data.path=FILE data.target=COLUMN
+        relode data=series data.path=FILE data.time=COLUMN 'data.outputs=[A,B]'
+        relode action=predict run=RUN_DIR input=FILE output=FILE
+        relode action=gradcheck | action=export | action=report | resume=RUN_DIR
+        relode -m solver=euler,rk4 seed=0,1,2           a sweep
+
+      Choose with GROUP=OPTION:
+
+      $APP_CONFIG_GROUPS
+      Set with KEY=VALUE; null follows the task. Put --help before your choices to see their keys:
+
+      $CONFIG
+      Flags come before overrides. --hydra-help lists them.

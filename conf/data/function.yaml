@@ -1,0 +1,7 @@
+# @package _global_
+data:
+  kind: function
+  function: null
+  coefficients: null
+  interval: null
+  points: null

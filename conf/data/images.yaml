@@ -1,0 +1,8 @@
+# @package _global_
+defaults:
+  - override /field: conv
+data:
+  kind: images
+  path: null
+  test_fraction: 0.2
+  batch_size: null

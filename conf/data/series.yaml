@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - override /field: mlp
+data:
+  kind: series
+  path: null
+  time: null
+  dt: null
+  inputs: null
+  outputs: null
+  group: null
+  hold: null
+  test_fraction: 0.2

@@ -1,0 +1,7 @@
+kind: antisymmetric
+width: null
+nodes: null
+horizon: null
+activation: null
+control: null
+damping: null

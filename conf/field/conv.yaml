@@ -1,0 +1,6 @@
+kind: conv
+width: null
+nodes: null
+horizon: null
+activation: null
+control: null

@@ -1,0 +1,6 @@
+kind: hamiltonian
+width: null
+nodes: null
+horizon: null
+activation: null
+control: null

@@ -1,0 +1,6 @@
+kind: layer
+width: null
+nodes: null
+horizon: null
+activation: null
+control: null

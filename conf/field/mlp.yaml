@@ -1,0 +1,9 @@
+kind: mlp
+width: null
+hidden: null
+nodes: null
+horizon: null
+activation: null
+control: null
+linear: null
+power: null

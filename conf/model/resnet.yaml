@@ -1,0 +1,12 @@
+# @package _global_
+model:
+  kind: resnet
+  decay: null
+  smoothness: null
+  levels: null
+  start: null
+  blocks: null
+  skip: null
+  latent: null
+  ensemble: null
+  neural_term: null

@@ -1,0 +1,3 @@
+kind: adam
+lr: null
+schedule: cosine  # or constant

@@ -1,0 +1,2 @@
+kind: lbfgs
+lr: null

@@ -1,0 +1,4 @@
+kind: sgd
+lr: null
+schedule: cosine  # or constant
+momentum: 0.9

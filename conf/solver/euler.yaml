@@ -1,0 +1,3 @@
+kind: euler
+steps: null
+max_step: null

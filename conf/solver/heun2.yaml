@@ -1,0 +1,3 @@
+kind: heun2
+steps: null
+max_step: null

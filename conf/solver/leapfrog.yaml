@@ -1,0 +1,3 @@
+kind: leapfrog
+steps: null
+max_step: null

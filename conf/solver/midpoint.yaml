@@ -1,0 +1,3 @@
+kind: midpoint
+steps: null
+max_step: null

@@ -1,0 +1,3 @@
+kind: rk4
+steps: null
+max_step: null

@@ -1,0 +1,51 @@
+"""The built-in options of each config group, and the keys that each has."""
+
+from functools import cache
+from pathlib import Path
+
+import yaml
+
+from relode.errors import InputError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+FOLDER = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+GROUPS = ("optimizer", "solver", "gradient", "field", "data", "model")
+
+
+@cache
+def _root() -> dict:
+    root = yaml.safe_load((FOLDER / "config.yaml").read_text(encoding="utf-8"))
+    return {key: value for key, value in root.items() if key not in ("defaults", "hydra")}
+
+
+@cache
+def options(group: str) -> dict[str, list[str]]:
+    """The keys of each option."""
+    found = {}
+    for path in sorted((FOLDER / group).glob("*.yaml")):
+        content = yaml.safe_load(path.read_text(encoding="utf-8"))
+        found[path.stem] = [key for key in (*content.get(group, content), *_root().get(group, ())) if key != "kind"]
+    return found
+
+
+def unknown_key(key: str, chosen: str | None = None) -> InputError:
+    """The error for a key that the `chosen` option of its group, or any, lacks."""
+    group, _, name = key.partition(".")
+    if group == "trainer":
+        return InputError(f"'{key}' is not a setting that relode passes to Lightning. {suggest(name, _root()[group])}")
+    if group not in GROUPS:
+        homes = [f"{other}.{key}" for other in GROUPS if any(key in keys for keys in options(other).values())]
+        hint = f"Did you mean '{homes[0]}'?" if homes else suggest(group, dict.fromkeys([*GROUPS, *_root()]))
+        return InputError(f"'{key}' is not a setting. {hint}")
+    if owners := [option for option, keys in options(group).items() if name in keys and option != "auto"]:
+        subject = f"{group}={chosen}" if chosen else "this run"
+        return InputError(f"'{key}' does not apply to {subject}. It belongs to {group}={' or '.join(owners)}.")
+    names = options(group).get(chosen or "") or {key: None for keys in options(group).values() for key in keys}
+    return InputError(f"'{key}' is not a setting. {suggest(key, (f'{group}.{other}' for other in names))}")
+
+
+def check_own_folder(folder: Path) -> None:
+    """Hydra would silently ignore a user's file that is named like a built-in one."""
+    for path in folder.glob("*/*.yaml"):
+        if (FOLDER / path.relative_to(folder)).exists() and folder.resolve() != FOLDER.resolve():
+            raise InputError(f"{path} is named like a built-in option, which would hide it. Rename the file.")

@@ -1,0 +1,110 @@
+"""Choices that make no sense together, and settings that would have no effect."""
+
+from relode.config.settings import Settings
+from relode.errors import InputError
+
+PICTURES = ("shapes", "images")
+TRAJECTORIES = ("cubic", "series")
+FILES = ("table", "series", "images")
+
+
+def check_pairs(settings: Settings) -> None:
+    if settings.action not in ("train", "gradcheck") or settings.run or settings.resume:
+        return
+    _check_data(settings)
+    if settings.model.kind == "resnet":
+        _check_resnet(settings)
+        _check_numerics(settings)
+    else:
+        _check_relu(settings)
+    if settings.optimizer.kind in ("gauss_newton", "lbfgs"):
+        needless = {"trainer.gradient_clip_val": settings.trainer.gradient_clip_val}
+        _refuse(needless, f"optimizer={settings.optimizer.kind}", "It is for optimizer=adam or sgd.")
+
+
+def _refuse(given: dict[str, object], subject: str, remedy: str) -> None:
+    for key, value in given.items():
+        if value is not None:
+            raise InputError(f"{key} does not apply to {subject}. {remedy}")
+
+
+def _within(settings: Settings, group: str, *names: str) -> dict[str, object]:
+    return {f"{group}.{name}": value for name, value in getattr(settings, group).given(*names).items()}
+
+
+def _check_data(settings: Settings) -> None:
+    data = settings.data
+    if data.kind not in ("table", "series"):
+        _refuse(_within(settings, "data", *data.reading()), f"data={data.kind}", "It is for data=table or series.")
+    if data.kind in FILES and data.path is None:
+        raise InputError(f"data={data.kind} needs a file. Name it with data.path=FILE.")
+    if data.kind != "series" and len(data.path or ()) > 1:
+        raise InputError(f"data={data.kind} reads one path; only data=series takes several.")
+    if data.kind == "table" and not data.target:
+        raise InputError("data=table needs the column to predict. Name it with data.target=COLUMN.")
+    tasks = ("classification", "segmentation" if data.kind == "shapes" else "regression")
+    if data.task not in (None, *tasks):
+        raise InputError(f"data={data.kind} has no task {data.task}. Use data.task={' or '.join(tasks)}.")
+    if data.function is not None and data.coefficients is not None:
+        raise InputError("Give either data.function or data.coefficients, not both.")
+
+
+def _check_relu(settings: Settings) -> None:
+    subject = f"model={settings.model.kind}"
+    if settings.data.kind != "function":
+        raise InputError(f"{subject} takes data=function only. data={settings.data.kind} needs model=resnet.")
+    chosen = {
+        "field": settings.field.kind != "none",
+        "solver": settings.solver.kind != "none",
+        f"gradient={settings.gradient.kind}": settings.gradient.kind != "direct",
+        "backend=fused": settings.backend == "fused",
+    }
+    _refuse({key: True for key in chosen if chosen[key]}, subject, "It solves no ODE; model=resnet does.")
+    if settings.model.kind != "width3" and settings.optimizer.kind != "none":
+        raise InputError(f"{subject} is set by hand and takes no optimizer. model=width3 is the trainable net.")
+
+
+def _check_resnet(settings: Settings) -> None:
+    data, field = settings.data.kind, settings.field.kind
+    if "none" in (field, settings.solver.kind, settings.optimizer.kind):
+        raise InputError("model=resnet needs a field, a solver and an optimizer.")
+    if data in PICTURES and field not in ("conv", "custom"):
+        raise InputError(f"data={data} holds pictures, which need field=conv or your own, not field={field}.")
+    if data not in PICTURES and field == "conv":
+        raise InputError(f"field=conv is for data=shapes or images. data={data} takes field=layer or mlp.")
+    if data != "series":
+        unused = _within(settings, "model", "latent", "ensemble", "neural_term")
+        _refuse(unused, f"data={data}", "It is for data=series.")
+    if data in TRAJECTORIES:
+        unused = _within(settings, "model", "levels", "start", "blocks", "skip")
+        _refuse(unused, f"data={data}", "It is for classification, regression and segmentation.")
+        if field != "custom":
+            unused = _within(settings, "field", "width", "horizon")
+            _refuse(unused, f"data={data}", "The data fix the state and the time span.")
+    if settings.model.blocks and settings.field.width and field != "custom":
+        raise InputError("Give either model.blocks, the widths of all blocks, or field.width, not both.")
+    if field == "custom":
+        unused = _within(settings, "model", "blocks", "smoothness", "levels")
+        _refuse(unused, "a field of your own", "It needs a built-in field.")
+
+
+def _check_numerics(settings: Settings) -> None:
+    solver, gradient = settings.solver, settings.gradient.kind
+    if solver.kind == "leapfrog" and settings.field.kind != "hamiltonian":
+        raise InputError(
+            f"solver=leapfrog serves field=hamiltonian only. field={settings.field.kind} takes any other solver."
+        )
+    if settings.optimizer.kind == "gauss_newton" and not allows_gauss_newton(settings):
+        raise InputError(
+            f"optimizer=gauss_newton needs a fixed-step solver and gradient=direct, not solver={solver.kind} with "
+            f"gradient={gradient}. Use solver=rk4 gradient=direct, or optimizer=adam, sgd or lbfgs."
+        )
+    if settings.backend == "fused" and (solver.adaptive or gradient == "adjoint"):
+        cause = f"solver={solver.kind} is adaptive" if solver.adaptive else "gradient=adjoint is continuous"
+        raise InputError(
+            f"backend=fused takes fixed steps and their exact gradient, but {cause}. Use backend=auto."
+        )
+
+
+def allows_gauss_newton(settings: Settings) -> bool:
+    return not settings.solver.adaptive and settings.gradient.kind == "direct"

@@ -1,0 +1,35 @@
+"""What a checkpoint needs of a model."""
+
+import pkgutil
+from typing import Any, ClassVar
+
+from torch import nn
+
+from relode.errors import InputError
+from relode.models.numerics import Numerics
+
+# The stable names under which checkpoints know the models.
+KINDS = {
+    "table": "relode.models.predictors:TablePredictor",
+    "images": "relode.models.predictors:ImagePredictor",
+    "trajectory": "relode.models.trajectory:Trajectory",
+    "series": "relode.models.series:SeriesModel",
+    "relu": "relode.models.relu:ReluNet",
+}
+
+
+class Model(nn.Module):
+    """A whole network in the data's own units. `type(model)(**model.spec())` rebuilds all but its tensors."""
+
+    kind: ClassVar[str]
+    numerics: Numerics | None = None
+
+    def spec(self) -> dict[str, Any]:
+        """The constructor's arguments, as plain containers of numbers and text."""
+        raise NotImplementedError
+
+
+def rebuild(kind: str, spec: dict[str, Any]) -> Model:
+    if kind not in KINDS:
+        raise InputError(f"This release knows no model of the kind '{kind}'. Upgrade relode.")
+    return pkgutil.resolve_name(KINDS[kind])(**spec)

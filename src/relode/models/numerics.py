@@ -1,0 +1,95 @@
+"""How a model's ODEs are solved and differentiated."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from relode.config import limits
+from relode.config.settings import Settings
+from relode.errors import InputError
+from relode.ode.problem import Times
+from relode.ode.solve import solve
+from relode.ode.solvers import ADAPTIVE_METHODS, Adaptive, FixedStep, Solver, Stats
+from relode.ode.stepping import Field
+
+
+@dataclass
+class Numerics:
+    """One object serves all ODEs of a model, so that `using` changes them all."""
+
+    solver: Solver
+    gradient: str = "direct"
+    adjoint_solver: Solver | None = None
+    backend: str = "auto"
+    stats: Stats = dataclasses.field(default_factory=Stats)
+
+    @classmethod
+    def chosen(cls, settings: Settings, steps: int, max_step: float | None = None) -> "Numerics":
+        """The numerics that the settings ask for. `steps` and `max_step` are the task's defaults for fixed steps."""
+        forward, solver = settings.solver, None
+        if forward.adaptive:
+            solver = Adaptive(forward.kind, **forward.given("rtol", "atol", "max_step", "budget"))
+        elif forward.given("steps", "max_step"):
+            steps, max_step = forward.steps or 1, forward.max_step
+        solver = solver or FixedStep(forward.kind, steps, max_step)  # type: ignore[assignment]
+        return cls(solver, settings.gradient.kind, _adjoint_solver(settings, solver, steps), settings.backend)
+
+    @classmethod
+    def from_spec(cls, spec: dict[str, Any]) -> "Numerics":
+        return cls(Adaptive(**spec) if "rtol" in spec else FixedStep(**spec))
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """What a checkpoint keeps: the solver, since nothing else changes the outputs."""
+        return dataclasses.asdict(self.solver)
+
+    def solve(self, field: Field, y0: Tensor, times: Times, **driving: Any) -> Tensor:
+        return solve(
+            field,
+            y0,
+            times,
+            solver=self.solver,
+            gradient=self.gradient,
+            adjoint_solver=self.adjoint_solver if self.gradient == "adjoint" else None,
+            backend=self.backend,
+            stats=self.stats,
+            **driving,
+        )
+
+    @contextmanager
+    def using(self, **changes: Any) -> Iterator[None]:
+        """Other settings for a while. Unless `stats` is among them, evaluations meanwhile are not counted."""
+        before = dict(vars(self))
+        vars(self).update({"stats": Stats()} | changes)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def refined(self) -> Solver:
+        """A solver whose error is negligible beside this one's: a fourth order with four times the steps."""
+        solver = self.solver
+        if isinstance(solver, Adaptive):
+            method = "dopri8" if solver.method == "dopri8" else "dopri5"
+            rtol, atol = (max(tolerance / 1000, 1e-13) for tolerance in (solver.rtol, solver.atol))
+            return Adaptive(method, rtol, atol, solver.max_step, 10 * solver.step_budget)
+        return FixedStep("rk4", min(4 * solver.steps, limits.STEPS), solver.max_step and solver.max_step / 4)
+
+
+def _adjoint_solver(settings: Settings, forward: Solver, steps: int) -> Solver | None:
+    own = settings.gradient
+    if not own.given("solver", "steps", "rtol", "atol"):
+        return None
+    method = own.solver or forward.method
+    is_adaptive = method in ADAPTIVE_METHODS
+    for key in own.given(*(["steps"] if is_adaptive else ["rtol", "atol"])):
+        kind = "a fixed-step" if is_adaptive else "an adaptive"
+        raise InputError(f"gradient.{key} does not apply to {method}. Name {kind} method in gradient.solver.")
+    if is_adaptive:
+        like = forward if isinstance(forward, Adaptive) else Adaptive()
+        return replace(like, method=method, **own.given("rtol", "atol"))
+    return FixedStep(method, own.steps or steps, None if own.steps else forward.max_step)

@@ -1,0 +1,58 @@
+"""Levenberg–Marquardt as a PyTorch optimiser."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from relode.errors import SolveError
+from relode.optim.objective import Objective, assign, flatten
+
+TRIALS = 12
+
+
+class GaussNewton(torch.optim.Optimizer):
+    """Each step linearises once, and raises the damping until a trial lowers the loss.
+
+    The damping then follows the ratio of the actual to the predicted decrease, by Nielsen's rule (1999).
+    `damping` is its first value, relative to the curvature.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter], damping: float = 1.0) -> None:
+        super().__init__(parameters, {"first_damping": damping, "damping": None, "stalled": False})
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the last step found no lower loss."""
+        return self.param_groups[0]["stalled"]
+
+    def step(self, closure: Callable[[], Any] | None = None, *, objective: Objective) -> float:  # type: ignore[override]
+        """Returns the loss before the step."""
+        if closure is not None:
+            closure()
+        group = self.param_groups[0]
+        local, start = objective.linearise(), flatten(group["params"])
+        if not math.isfinite(local.loss + local.curvature):
+            return math.nan
+        unit = max(local.curvature, torch.finfo(start.dtype).tiny ** 0.5)
+        damping, growth = group["damping"] or group["first_damping"] * unit, 2.0
+        for _ in range(TRIALS):
+            try:
+                with torch.no_grad():
+                    change, predicted = local.step(damping)
+                    assign(group["params"], start + change)
+                    decrease = local.loss - objective.loss().item()
+            except (SolveError, torch.linalg.LinAlgError):
+                decrease = predicted = math.nan
+            if decrease > 0 and predicted > 0:
+                damping *= max(1 / 3, 1 - (2 * min(decrease / predicted, 1) - 1) ** 3)
+                group.update(damping=max(damping, unit * torch.finfo(start.dtype).eps), stalled=False)
+                return local.loss
+            if 0 <= predicted <= local.loss * torch.finfo(start.dtype).eps:
+                break
+            damping, growth = damping * growth, 2 * growth
+        assign(group["params"], start)
+        group.update(damping=min(damping, 1e6 * unit), stalled=True)
+        return local.loss

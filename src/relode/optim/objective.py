@@ -1,0 +1,56 @@
+"""What an optimiser sees of a problem."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+
+class Linearisation(Protocol):
+    """The model L + 2gᵀδ + δᵀHδ of the loss near the current weights, H being the Gauss-Newton matrix."""
+
+    loss: float
+    curvature: float  # a typical diagonal entry of H, the unit of the damping
+
+    def step(self, damping: float) -> tuple[Tensor, float]:
+        """δ = −(H + damping·I)⁻¹g over the trainable weights, flat, and the decrease that the model predicts.
+
+        It may raise `torch.linalg.LinAlgError` or `SolveError`; the step is then tried with more damping.
+        """
+        ...
+
+
+class Objective(nn.Module):
+    """A loss as a function of this module's trainable parameters."""
+
+    batches = 1  # in one pass over the data
+
+    def select(self, step: int) -> None:
+        """Choose the minibatch, as a function of the step alone so that a resumed run sees the same ones."""
+
+    def loss(self) -> Tensor:
+        raise NotImplementedError
+
+    def linearise(self) -> Linearisation:
+        raise NotImplementedError
+
+
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def unflatten(flat: Tensor, like: Iterable[Tensor]) -> list[Tensor]:
+    shapes = [tensor.shape for tensor in like]
+    parts = flat.split([shape.numel() for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+@torch.no_grad()
+def assign(parameters: list[nn.Parameter], flat: Tensor) -> None:
+    for parameter, values in zip(parameters, unflatten(flat, parameters), strict=True):
+        parameter.copy_(values)
