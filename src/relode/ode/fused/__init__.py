@@ -21,7 +21,9 @@ def expanded(scheme: Scheme) -> Sequence[Tensor]:
 
 
 def check(scheme: Scheme, states: Tensor) -> None:
-    failures.check_states(scheme, states, lambda part, state: Launch(part, state, expanded(part)).forward()[0])
+    failures.check_states(
+        scheme, states, lambda part, state: Launch(part, state, expanded(part)).forward()[0]
+    )
 
 
 def split(flat: np.ndarray, weights: Sequence[Tensor]) -> list[Tensor]:
@@ -70,14 +72,18 @@ class _Solve(torch.autograd.Function):
         return (None, start, *split(flat, weights))
 
 
-def _differentiable_backward(scheme: Scheme, y0: Tensor, weights: list[Tensor], cotangents: Tensor) -> list[Tensor | None]:
+def _differentiable_backward(
+    scheme: Scheme, y0: Tensor, weights: list[Tensor], cotangents: Tensor
+) -> list[Tensor | None]:
     """Second derivatives and batched cotangents need PyTorch's graph, so the solve is done again there."""
     assert isinstance(scheme.field, DenseField)
     higher = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views keep the derivatives partial even where y0 itself was computed from the weights.
         sources = [source.view_as(source) for source in (y0, *weights)]
-        states = integrate(scheme._replace(field=partial(scheme.field.evaluate, lambda: sources[1:])), sources[0])
+        states = integrate(
+            scheme._replace(field=partial(scheme.field.evaluate, lambda: sources[1:])), sources[0]
+        )
     wanted = [source for source in sources if source.requires_grad]
     found = iter(torch.autograd.grad(states, wanted, cotangents, create_graph=higher))
     return [next(found) if source.requires_grad else None for source in sources]

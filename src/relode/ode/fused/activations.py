@@ -3,7 +3,15 @@
 import math
 
 from relode.ode.fused.compiling import inlined, part
-from relode.ode.fused.simd import Vector, Vectors, lane_count, nearest_integer, power_of_two, scalars, where_less
+from relode.ode.fused.simd import (
+    Vector,
+    Vectors,
+    lane_count,
+    nearest_integer,
+    power_of_two,
+    scalars,
+    where_less,
+)
 
 TANH, RELU, SOFTPLUS, SIN = range(4)
 
@@ -50,7 +58,9 @@ def _softplus(x: Vector) -> tuple[Vector, Vector]:
     scale, even, odd = _exponential(where_less(negative, -80.0, -80.0, negative))
     e = where_less(negative, -80.0, 0.0, scale * (even + odd) / (even - odd))
     s = e / (e + 2)
-    return where_less(x, 0.0, 0.0, x) + 2 * s * _polynomial(ARTANH, s * s), where_less(x, 0.0, e, 1.0) / (e + 1)
+    return where_less(x, 0.0, 0.0, x) + 2 * s * _polynomial(ARTANH, s * s), where_less(x, 0.0, e, 1.0) / (
+        e + 1
+    )
 
 
 @part

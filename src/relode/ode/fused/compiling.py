@@ -22,7 +22,9 @@ inlined = register_jitable(forceinline=True, **OPTIONS)
 class _Notice(event.Listener):
     def __init__(self) -> None:
         self.kernels: set[Any] = set()
-        self.text: str | None = "relode is compiling its kernels for this machine: some seconds, the first time only."
+        self.text: str | None = (
+            "relode is compiling its kernels for this machine: some seconds, the first time only."
+        )
 
     def on_start(self, compilation: Any) -> None:
         if self.text and compilation.data["dispatcher"] in self.kernels:

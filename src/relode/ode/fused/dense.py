@@ -38,12 +38,16 @@ def describe(chain: Chain, activation: str, nodes: int) -> Dense:
     slot, weights, layers = source + width, 0, []
     for layer, (columns, rows) in enumerate(pairwise(chain.sizes)):
         active = layer < depth - 1 or chain.activate_output
-        layers.append((rows, columns, weights, weights + nodes * rows * columns, source, slot if active else ABSENT))
+        layers.append(
+            (rows, columns, weights, weights + nodes * rows * columns, source, slot if active else ABSENT)
+        )
         weights += nodes * rows * (columns + 1)
         source, slot = slot, slot + active * rows * (2 if kind >= SOFTPLUS else 1)
     if chain.linear:
         layers.append((chain.state, width, weights, ABSENT, 0, ABSENT))
-    return Dense(chain.state, chain.inputs, slot, 3 * max(chain.sizes), kind, chain.power, depth, np.array(layers))
+    return Dense(
+        chain.state, chain.inputs, slot, 3 * max(chain.sizes), kind, chain.power, depth, np.array(layers)
+    )
 
 
 @inlined
@@ -55,7 +59,9 @@ def _power(x: Vector, exponent: int) -> Vector:
 
 
 @inlined
-def _affine(field: Dense, layer: int, weights: np.ndarray, mix: Mix, x: Vectors, out: Vectors, add: bool, bias: bool) -> None:
+def _affine(
+    field: Dense, layer: int, weights: np.ndarray, mix: Mix, x: Vectors, out: Vectors, add: bool, bias: bool
+) -> None:
     """out [+]= Σₙ shareₙ·(Wₙ·x [+ bₙ])."""
     first, count, shares = mix
     rows, columns = field.layers[layer, ROWS], field.layers[layer, COLUMNS]
@@ -73,7 +79,14 @@ def _affine(field: Dense, layer: int, weights: np.ndarray, mix: Mix, x: Vectors,
 
 @inlined
 def _transposed(
-    field: Dense, layer: int, weights: np.ndarray, mix: Mix, x: Vectors, delta: Vectors, out: Vectors, gradient: Vectors
+    field: Dense,
+    layer: int,
+    weights: np.ndarray,
+    mix: Mix,
+    x: Vectors,
+    delta: Vectors,
+    out: Vectors,
+    gradient: Vectors,
 ) -> None:
     """The products of one layer's Jacobians with `delta`: out = Wᵀ·delta, and gradient += delta·(xᵀ, 1)."""
     first, count, shares = mix
@@ -94,7 +107,9 @@ def _transposed(
 
 
 @implements(interface.value, Dense)
-def value(field: Dense, weights: np.ndarray, mix: Mix, record: Vectors, result: Vectors, scratch: Vectors) -> None:
+def value(
+    field: Dense, weights: np.ndarray, mix: Mix, record: Vectors, result: Vectors, scratch: Vectors
+) -> None:
     if field.power > 1:
         width = field.state + field.inputs
         for i in range(width):
@@ -112,7 +127,13 @@ def value(field: Dense, weights: np.ndarray, mix: Mix, record: Vectors, result: 
 
 @implements(interface.pull, Dense)
 def pull(
-    field: Dense, weights: np.ndarray, mix: Mix, record: Vectors, result: Vectors, scratch: Vectors, gradient: Vectors
+    field: Dense,
+    weights: np.ndarray,
+    mix: Mix,
+    record: Vectors,
+    result: Vectors,
+    scratch: Vectors,
+    gradient: Vectors,
 ) -> None:
     third = field.scratch // 3
     delta, through_linear = result, scratch + 2 * third
@@ -133,7 +154,14 @@ def pull(
 
 @part
 def _differential(
-    field: Dense, layer: int, weights: np.ndarray, change: np.ndarray, mix: Mix, x: Vectors, dx: Vectors, out: Vectors
+    field: Dense,
+    layer: int,
+    weights: np.ndarray,
+    change: np.ndarray,
+    mix: Mix,
+    x: Vectors,
+    dx: Vectors,
+    out: Vectors,
 ) -> None:
     """d(W·x + b) = W·dx + dW·x + db, added to `out` for the linear part."""
     linear = layer == field.depth
@@ -143,17 +171,27 @@ def _differential(
 
 @implements(interface.push, Dense)
 def push(
-    field: Dense, weights: np.ndarray, mix: Mix, record: Vectors, result: Vectors, scratch: Vectors, change: np.ndarray
+    field: Dense,
+    weights: np.ndarray,
+    mix: Mix,
+    record: Vectors,
+    result: Vectors,
+    scratch: Vectors,
+    change: np.ndarray,
 ) -> None:
     third = field.scratch // 3
     tangent, plain = scratch + third, scratch + 2 * third
     for i in range(field.state + field.inputs):
         plain[i] = result[i] if i < field.state else splat(0.0, result)
-        tangent[i] = plain[i] * field.power * _power(record[i], field.power - 1) if field.power > 1 else plain[i]
+        tangent[i] = (
+            plain[i] * field.power * _power(record[i], field.power - 1) if field.power > 1 else plain[i]
+        )
     for layer in range(len(field.layers)):
         out = result if layer >= field.depth - 1 else scratch + layer % 2 * third
         source, target = record + field.layers[layer, SOURCE], field.layers[layer, TARGET]
-        _differential(field, layer, weights, change, mix, source, plain if layer == field.depth else tangent, out)
+        _differential(
+            field, layer, weights, change, mix, source, plain if layer == field.depth else tangent, out
+        )
         if target != ABSENT:
             scale_by_slope(field.activation, record + target, field.layers[layer, ROWS], out)
         tangent = out

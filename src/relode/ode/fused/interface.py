@@ -18,23 +18,39 @@ from relode.ode.fused.simd import Vectors
 Mix = tuple[int, int, Vectors]
 
 
-def value(field: Any, weights: np.ndarray, mix: Mix, record: Vectors, result: Vectors, scratch: Vectors) -> None:
+def value(
+    field: Any, weights: np.ndarray, mix: Mix, record: Vectors, result: Vectors, scratch: Vectors
+) -> None:
     """result = f, completing the record."""
 
 
 def pull(
-    field: Any, weights: np.ndarray, mix: Mix, record: Vectors, result: Vectors, scratch: Vectors, gradient: Vectors
+    field: Any,
+    weights: np.ndarray,
+    mix: Mix,
+    record: Vectors,
+    result: Vectors,
+    scratch: Vectors,
+    gradient: Vectors,
 ) -> None:
     """With the cotangent w in `result`: gradient += (∂f/∂θ)ᵀw, and result = (∂f/∂y)ᵀw."""
 
 
 def push(
-    field: Any, weights: np.ndarray, mix: Mix, record: Vectors, result: Vectors, scratch: Vectors, change: np.ndarray
+    field: Any,
+    weights: np.ndarray,
+    mix: Mix,
+    record: Vectors,
+    result: Vectors,
+    scratch: Vectors,
+    change: np.ndarray,
 ) -> None:
     """With the tangent v in `result`: result = (∂f/∂y)·v + (∂f/∂θ)·change."""
 
 
-def implements(operation: Callable[..., None], kind: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def implements(
+    operation: Callable[..., None], kind: type
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def register(function: Callable[..., None]) -> Callable[..., None]:
         @overload(operation, jit_options=OPTIONS, strict=False)
         def choose(field: Any, *_: Any) -> Any:

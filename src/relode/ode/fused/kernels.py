@@ -108,7 +108,17 @@ def backward(
                 if plan.outputs[output] == step + 1:
                     add(cotangents[output], block, adjoint)
                     output -= 1
-                retreat(field, plan, weights, block, step, adjoint, records + (step - first) * size, work, gradient)
+                retreat(
+                    field,
+                    plan,
+                    weights,
+                    block,
+                    step,
+                    adjoint,
+                    records + (step - first) * size,
+                    work,
+                    gradient,
+                )
         add(cotangents[0], block, adjoint)
         store(adjoint, block, start_gradient)
         if each.size:
@@ -185,7 +195,17 @@ def jacobian(
                     fill(adjoint, width, 0.0)
                     adjoint[i] = 1.0
                     for step in range(last - 1, first - 1, -1):
-                        retreat(field, plan, weights, block, step, adjoint, records + (step - first) * size, work, row)
+                        retreat(
+                            field,
+                            plan,
+                            weights,
+                            block,
+                            step,
+                            adjoint,
+                            records + (step - first) * size,
+                            work,
+                            row,
+                        )
                     for k in range(width):
                         factor = adjoint[k]
                         for column in range(columns):

@@ -50,7 +50,11 @@ class Launch:
         self.plan = make_plan(scheme, field.control, self.width, len(self.y0), y0.dtype)
         self.lanes, self.steps, self.outputs = len(self.plan.like), len(scheme.grid), len(scheme.grid.outputs)
         self.blocks, self.record = -(-len(self.y0) // self.lanes), kernels.record_size(self.field, self.plan)
-        work = len(self.y0) * scheme.evaluations * (len(self.weights) // field.control.nodes + 20 * self.field.slot)
+        work = (
+            len(self.y0)
+            * scheme.evaluations
+            * (len(self.weights) // field.control.nodes + 20 * self.field.slot)
+        )
         self.threads = max(min(torch.get_num_threads(), self.blocks, work // LEAST_WORK), 1)
         self.nothing = np.empty((0, 0), self.y0.dtype)
         self.tape, self.section = self.nothing, 0
@@ -63,7 +67,9 @@ class Launch:
             self.section = section_length(self.steps)
             self.tape = self._empty(self.blocks, -(-self.steps // self.section) * self.width * self.lanes)
         states = self._empty(self.outputs, *self.y0.shape)
-        _, finite = self._run(kernels.forward, self.width + self.record, self.y0, states, self.tape, self.section)
+        _, finite = self._run(
+            kernels.forward, self.width + self.record, self.y0, states, self.tape, self.section
+        )
         return self._states(states), all(finite)
 
     def backward(self, cotangents: Tensor, separately: bool = False) -> tuple[Tensor, np.ndarray]:
@@ -82,16 +88,33 @@ class Launch:
 
     def tangent(self, start_change: Tensor, changes: Sequence[Tensor]) -> Tensor:
         result = self._empty(self.outputs, *self.y0.shape)
-        self._run(kernels.tangent, self.width, self.tape, _array(start_change, -1, self.width), flatten(changes), result)
+        self._run(
+            kernels.tangent,
+            self.width,
+            self.tape,
+            _array(start_change, -1, self.width),
+            flatten(changes),
+            result,
+        )
         return self._states(result)
 
     def jacobian(self, rows: int) -> tuple[Tensor, Tensor, Tensor]:
         """The states; the first `rows` rows of ∂y/∂(weights, y0) at every output; and all of them at the last."""
         count, columns = len(self.y0), len(self.weights) + self.width
         states = self._empty(self.outputs, count, self.width)
-        result, final = self._empty(count, self.outputs, rows * columns), self._empty(count, self.width * columns)
+        result, final = (
+            self._empty(count, self.outputs, rows * columns),
+            self._empty(count, self.width * columns),
+        )
         longest = int(np.diff(self.plan.outputs).max())
-        self._run(kernels.jacobian, 2 * self.width * (columns + 1) + longest * self.record, self.y0, states, result, final)
+        self._run(
+            kernels.jacobian,
+            2 * self.width * (columns + 1) + longest * self.record,
+            self.y0,
+            states,
+            result,
+            final,
+        )
         return (
             self._states(states),
             torch.from_numpy(result.reshape(count, self.outputs, rows, columns)),

@@ -19,7 +19,9 @@ def make_plan(scheme: Scheme, control: Control, width: int, trajectories: int, d
     lanes, scalar = NARROW if trajectories <= 3 * NARROW else WIDE, SCALARS[dtype]
     key = (id(scheme.tableau), control, width, lanes, dtype, scheme.drive is None)
     if key not in scheme.grid.tables:
-        scheme.grid.tables[key] = _plan(scheme.grid, scheme.tableau, control, width, lanes, scalar, scheme.drive)
+        scheme.grid.tables[key] = _plan(
+            scheme.grid, scheme.tableau, control, width, lanes, scalar, scheme.drive
+        )
     plan = scheme.grid.tables[key]
     if scheme.drive is None:
         return plan
@@ -31,7 +33,9 @@ def make_plan(scheme: Scheme, control: Control, width: int, trajectories: int, d
     return plan._replace(drive=scheme.drive.tables[lanes])
 
 
-def _plan(grid: Grid, tableau: Tableau, control: Control, width: int, lanes: int, scalar: type, drive: Drive | None) -> Plan:
+def _plan(
+    grid: Grid, tableau: Tableau, control: Control, width: int, lanes: int, scalar: type, drive: Drive | None
+) -> Plan:
     steps = slice(None) if control.nodes > 1 else slice(1)
     start, end = grid.points[:-1, None][steps], grid.points[1:, None][steps]
     first, shares = control.mix(start, end, grid.stage_times(tableau.fractions)[steps])
@@ -62,6 +66,8 @@ def _table(array: np.ndarray, lanes: int, scalar: type) -> np.ndarray:
     """(rows, ..., 1 or trajectories) → (blocks, rows, vectors × lanes). Spare lanes repeat the last trajectory."""
     trajectories = array.shape[-1]
     blocks = -(-trajectories // lanes)
-    padded = array.reshape(len(array), -1, trajectories)[..., np.minimum(np.arange(blocks * lanes), trajectories - 1)]
+    padded = array.reshape(len(array), -1, trajectories)[
+        ..., np.minimum(np.arange(blocks * lanes), trajectories - 1)
+    ]
     by_block = padded.reshape(len(array), -1, blocks, lanes).transpose(2, 0, 1, 3)
     return np.array(by_block, dtype=scalar, order="C").reshape(blocks, len(array), -1)

@@ -52,12 +52,16 @@ class _VectorsModel(models.PrimitiveModel):
 def _widen(context: Any, builder: Any, value: Any, kind: types.Type, vector: Vector) -> Any:
     if isinstance(kind, Vector):
         return value
-    first = builder.insert_element(vector.llvm(None), context.cast(builder, value, kind, vector.scalar), INDEX(0))
+    first = builder.insert_element(
+        vector.llvm(None), context.cast(builder, value, kind, vector.scalar), INDEX(0)
+    )
     return builder.shuffle_vector(first, first, ir.VectorType(INDEX, vector.lanes)(None))
 
 
 def _slice(builder: Any, value: Any, start: int, lanes: int) -> Any:
-    return builder.shuffle_vector(value, value, ir.VectorType(INDEX, lanes)(list(range(start, start + lanes))))
+    return builder.shuffle_vector(
+        value, value, ir.VectorType(INDEX, lanes)(list(range(start, start + lanes)))
+    )
 
 
 def _typed(function: Callable, result: Callable[..., Any]) -> None:
@@ -70,7 +74,9 @@ def _typed(function: Callable, result: Callable[..., Any]) -> None:
 
 def _arithmetic(function: Callable, instruction: str) -> None:
     def lower(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
-        left, right = (_widen(context, builder, *pair, sig.return_type) for pair in zip(arguments, sig.args, strict=True))
+        left, right = (
+            _widen(context, builder, *pair, sig.return_type) for pair in zip(arguments, sig.args, strict=True)
+        )
         return getattr(builder, instruction)(left, right, flags=("contract",))
 
     _typed(function, lambda *kinds: next((kind for kind in kinds if isinstance(kind, Vector)), None))
@@ -150,7 +156,9 @@ def add_product(_: Any, pointer: Any, index: Any, left: Any, right: Any) -> Any:
         address = builder.gep(arguments[0], [arguments[1]])
         total = builder.load(address, align=4)
         for start in range(0, left.lanes, lanes):
-            product = builder.fmul(*(_slice(builder, a, start, lanes) for a in arguments[2:]), flags=("contract",))
+            product = builder.fmul(
+                *(_slice(builder, a, start, lanes) for a in arguments[2:]), flags=("contract",)
+            )
             total = builder.fadd(total, product, flags=("contract",))
         builder.store(total, address, align=4)
 
@@ -163,7 +171,9 @@ def where_less(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> An
     vector = left if isinstance(left, Vector) else right
 
     def lower(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
-        a, b, c, d = (_widen(context, builder, *pair, vector) for pair in zip(arguments, sig.args, strict=True))
+        a, b, c, d = (
+            _widen(context, builder, *pair, vector) for pair in zip(arguments, sig.args, strict=True)
+        )
         return builder.select(builder.fcmp_ordered("<", a, b), c, d)
 
     return vector(left, right, chosen, otherwise), lower
@@ -173,7 +183,9 @@ def where_less(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> An
 def nearest_integer(_: Any, value: Any) -> Any:
     def lower(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
         name = f"llvm.rint.v{value.lanes}f{value.scalar.bitwidth}"
-        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(value.llvm, [value.llvm]), name)
+        function = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(value.llvm, [value.llvm]), name
+        )
         return builder.call(function, arguments)
 
     return value(value), lower

@@ -40,7 +40,9 @@ def _mix(plan: Plan, block: int, step: int, stage: int) -> Mix:
 
 
 @inlined
-def _combine(plan: Plan, block: int, step: int, stage: int, state: Vectors, slopes: Vectors, out: Vectors) -> None:
+def _combine(
+    plan: Plan, block: int, step: int, stage: int, state: Vectors, slopes: Vectors, out: Vectors
+) -> None:
     """out = state + h Σₗ a[stage, l]·slopes[l]."""
     size, width = _row(plan.sizes, block, step, plan.like)[0], plan.tableau.shape[2]
     for i in range(width):
@@ -53,7 +55,14 @@ def _combine(plan: Plan, block: int, step: int, stage: int, state: Vectors, slop
 
 @part
 def advance(
-    field: Any, plan: Plan, weights: np.ndarray, block: int, step: int, state: Vectors, records: Vectors, work: Vectors
+    field: Any,
+    plan: Plan,
+    weights: np.ndarray,
+    block: int,
+    step: int,
+    state: Vectors,
+    records: Vectors,
+    work: Vectors,
 ) -> None:
     """Move `state` one step on, leaving a record of each stage."""
     stages, width = plan.tableau.shape[1], field.state
@@ -69,7 +78,14 @@ def advance(
                     fraction = _row(plan.fractions, block, step, plan.like)[stage]
                     total = total * fraction + coefficients[k * field.inputs + i]
                 record[width + i] = total
-        value(field, weights, _mix(plan, block, step, stage), record, work + stage * width, work + stages * width)
+        value(
+            field,
+            weights,
+            _mix(plan, block, step, stage),
+            record,
+            work + stage * width,
+            work + stages * width,
+        )
     _combine(plan, block, step, stages, state, work, state)
 
 
