@@ -35,7 +35,12 @@ class Stepper:
         self.stride: float | None = None  # the last full step, in units of time
 
     def run(
-        self, slope: Slope, leg: Leg, state: Tensor, places: Sequence[float], knots: Sequence[float] | None = None
+        self,
+        slope: Slope,
+        leg: Leg,
+        state: Tensor,
+        places: Sequence[float],
+        knots: Sequence[float] | None = None,
     ) -> Tensor:
         """The states at `places` after the first, where `state` is. Given `knots`, steps end exactly there.
 
@@ -49,7 +54,9 @@ class Stepper:
             return state.expand(len(places) - 1, *state.shape)
         solver, span = self.solver, places[-1] - places[0]
         if solver.rtol < torch.finfo(state.dtype).eps / 4 and solver.atol < torch.finfo(state.dtype).eps / 4:
-            raise InputError(f"rtol={solver.rtol:g} and atol={solver.atol:g} are below what {state.dtype} resolves.")
+            raise InputError(
+                f"rtol={solver.rtol:g} and atol={solver.atol:g} are below what {state.dtype} resolves."
+            )
         where = torch.tensor(places, dtype=torch.float64, device=state.device)
         # torchdiffeq's own first step would carry a gradient, and without step_t it steps past the end.
         options: dict[str, Any] = {"norm": self._error_size, "step_t": where[-1:]}
@@ -60,7 +67,9 @@ class Stepper:
         else:
             options |= {"first_step": 2 * span, "min_step": 2 * span, "step_t": where.new_tensor(knots)}
             options["norm"] = lambda error: error.new_zeros(())
-        states = odeint(self, state, where, rtol=solver.rtol, atol=solver.atol, method=solver.method, options=options)
+        states = odeint(
+            self, state, where, rtol=solver.rtol, atol=solver.atol, method=solver.method, options=options
+        )
         self.knots = [*self.knots[1:], places[-1]]
         if not states.isfinite().all():
             raise failures.non_finite(self._time(places[-1]))
@@ -108,12 +117,16 @@ class Stepper:
 class Route:
     """The legs of one adaptive solve of one field."""
 
-    def __init__(self, field: Field, drive: Drive | None, legs: list[Leg], solver: Adaptive, stats: Stats) -> None:
+    def __init__(
+        self, field: Field, drive: Drive | None, legs: list[Leg], solver: Adaptive, stats: Stats
+    ) -> None:
         self.field, self.drive, self.legs, self.solver, self.stats = field, drive, legs, solver, stats
         self.stepper = Stepper(solver)
         self.knots = solver.knots if isinstance(solver, Replay) else {}
 
-    def cross(self, index: int, state: Tensor, places: Sequence[float], knots: Sequence[float] | None) -> Tensor:
+    def cross(
+        self, index: int, state: Tensor, places: Sequence[float], knots: Sequence[float] | None
+    ) -> Tensor:
         leg, memo = self.legs[index], {}  # type: ignore[var-annotated]
         # Where trajectories have times of their own, legs do not follow the pieces, and the time decides.
         own_times = len(leg.start) > 1

@@ -39,7 +39,9 @@ class Adjoint:
     def __post_init__(self) -> None:
         if isinstance(self.solver, FixedStep) and self.solver.tableau.second_half:
             # Leapfrog needs two halves that drive each other, which (y, z, g) does not have.
-            raise InputError("Leapfrog cannot solve the adjoint equation. Give the adjoint a solver of its own.")
+            raise InputError(
+                "Leapfrog cannot solve the adjoint equation. Give the adjoint a solver of its own."
+            )
 
     def solve(self, y0: Tensor) -> Tensor:
         return _Solve.apply(self, y0, *self.field.weights)
@@ -78,7 +80,10 @@ class Adjoint:
                 reverse = leg._replace(start=leg.end, end=leg.start)
                 packed = stepper.run(partial(slope, leg, (0, 1)), reverse, packed, [0.0, 1.0])[0].clone()
         _, adjoint, *gradients = packed.split(sizes)
-        return [adjoint.view(shape) + jumps[0], *(g.view(w.shape).to(w.dtype) for g, w in zip(gradients, weights, strict=True))]
+        return [
+            adjoint.view(shape) + jumps[0],
+            *(g.view(w.shape).to(w.dtype) for g, w in zip(gradients, weights, strict=True)),
+        ]
 
     def _fixed_steps(self, slope: Callable[..., Tensor], leg: Leg, packed: Tensor) -> Tensor:
         assert isinstance(self.solver, FixedStep)

@@ -11,7 +11,7 @@ from relode.ode.stepping import Scheme
 
 BACKENDS = ("auto", "torch", "fused")
 # Past this many weights at one node, PyTorch's matrix products are the faster.
-MOST_FUSED_WEIGHTS = 10_000
+MOST_FUSED_WEIGHTS = 4096
 
 
 def check_backend(backend: str, solver: Solver, gradient: str = "direct") -> None:
@@ -23,13 +23,14 @@ def check_backend(backend: str, solver: Solver, gradient: str = "direct") -> Non
         raise _refusal("the kernels give the exact discrete gradient, not the continuous adjoint")
 
 
-def use_kernels(backend: str, scheme: Scheme, y0: Tensor) -> bool:
+def use_kernels(backend: str, scheme: Scheme, y0: Tensor, each: bool = False) -> bool:
+    """For the derivatives of `each` sample the kernels win at any width, since no matrix product is shared."""
     if backend == "torch":
         return False
     obstacle = _obstacle(scheme, y0)
     if backend == "fused" and obstacle:
         raise _refusal(obstacle)
-    if obstacle or backend == "fused":
+    if obstacle or each or backend == "fused":
         return not obstacle
     sizes = scheme.field.chain.sizes  # type: ignore[attr-defined]
     return sum(map(int.__mul__, sizes, sizes[1:])) <= MOST_FUSED_WEIGHTS

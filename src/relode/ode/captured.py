@@ -36,7 +36,9 @@ class Captured:
 
     def current(self) -> Field:
         field = self.field
-        if isinstance(field, nn.Module) and any(self.parameters.get(n) is not w for n, w in field.named_parameters()):
+        if isinstance(field, nn.Module) and any(
+            self.parameters.get(n) is not w for n, w in field.named_parameters()
+        ):
             return lambda *arguments: torch.func.functional_call(field, self.parameters, arguments)
         return field
 
@@ -50,4 +52,6 @@ def pull_back(value: Tensor, sources: Sequence[Tensor], cotangent: Tensor) -> li
 
 def refuse_second_derivatives(mode: str) -> None:
     if torch.is_grad_enabled():
-        raise InputError(f"gradient='{mode}' gives first derivatives only. Use gradient='direct' for higher ones.")
+        raise InputError(
+            f"gradient='{mode}' gives first derivatives only. Use gradient='direct' for higher ones."
+        )

@@ -65,7 +65,9 @@ def solve_in_sections(field: Captured, sections: list[Section], y0: Tensor, stat
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, field: Captured, section: Section, stats: Stats, state: Tensor, *weights: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, field: Captured, section: Section, stats: Stats, state: Tensor, *weights: Tensor
+    ) -> Tensor:
         ctx.field, ctx.section, ctx.stats, ctx.device = field, section, stats, state.device
         # A field with dropout must draw the same numbers again.
         ctx.random = torch.get_rng_state(), torch.cuda.get_rng_state(state.device) if state.is_cuda else None

@@ -33,7 +33,9 @@ class Control:
     @property
     def pieces(self) -> int:
         """The number of equal stretches on each of which θ is smooth."""
-        return {"piecewise_constant": self.nodes, "piecewise_linear": max(self.nodes - 1, 1)}.get(self.kind, 1)
+        return {"piecewise_constant": self.nodes, "piecewise_linear": max(self.nodes - 1, 1)}.get(
+            self.kind, 1
+        )
 
     def breakpoints(self) -> np.ndarray:
         return self.horizon * np.arange(1, self.pieces) / self.pieces

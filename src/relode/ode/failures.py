@@ -54,7 +54,9 @@ def check_states(scheme: Scheme, states: Tensor, integrate: Callable[[Scheme, Te
     grid, failed = scheme.grid, _first_failure(states)[0]
     first, last = grid.outputs[max(failed - 1, 0)], grid.outputs[failed]
     with torch.no_grad():
-        each_step = integrate(scheme.section(first, last, np.arange(first, last + 1)), states[max(failed - 1, 0)])
+        each_step = integrate(
+            scheme.section(first, last, np.arange(first, last + 1)), states[max(failed - 1, 0)]
+        )
     taken, trajectory = _first_failure(each_step)
     points = grid.points[first + taken]
     raise non_finite(

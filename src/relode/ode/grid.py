@@ -42,6 +42,12 @@ class Grid:
         points = self.points[first : last + 1]
         return Grid(points, outputs - first, self.intervals[steps], self.offsets[steps], self.shares[steps])
 
+    def trajectory(self, index: int) -> "Grid":
+        own = [index] if self.points.shape[1] > 1 else [0]
+        return Grid(
+            self.points[:, own], self.outputs, self.intervals, self.offsets[:, own], self.shares[:, own]
+        )
+
 
 def make_grid(times: np.ndarray, solver: FixedStep) -> Grid:
     """The grid for `times` of shape (outputs, 1 or trajectories)."""

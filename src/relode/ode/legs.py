@@ -36,12 +36,20 @@ class Leg(NamedTuple):
         return self.end if s >= 1 else self.start + max(s, 0) * (self.end - self.start)
 
     def slope(
-        self, field: Field, drive: Drive | None, s: float, state: Tensor, step: tuple[float, float], memo: dict[Any, Any]
+        self,
+        field: Field,
+        drive: Drive | None,
+        s: float,
+        state: Tensor,
+        step: tuple[float, float],
+        memo: dict[Any, Any],
     ) -> Tensor:
         """dy/ds within the `step` between two values of s."""
         moment = Moment(self.time(step[0]), self.time(step[1]), self.time(s), memo)
         fraction = np.array([self.offset + min(max(s, 0), 1) * self.share])
-        return evaluate(field, drive, moment, self.interval, fraction, state) * spread(self.end - self.start, state)
+        return evaluate(field, drive, moment, self.interval, fraction, state) * spread(
+            self.end - self.start, state
+        )
 
 
 def breakpoints(field: Field) -> np.ndarray:
@@ -70,4 +78,11 @@ def _legs(times: np.ndarray, breaks: np.ndarray, interval: int) -> Iterator[Leg]
     for start, end in pairwise([times[0], *inner[:: int(np.sign(span))], times[-1]]):
         places = (times - start) / (end - start)
         outputs = tuple(places[((times - start) * span > 0) & ((end - times) * span >= 0)].tolist())
-        yield Leg(np.array([start]), np.array([end]), outputs, interval, (start - times[0]) / span, (end - start) / span)
+        yield Leg(
+            np.array([start]),
+            np.array([end]),
+            outputs,
+            interval,
+            (start - times[0]) / span,
+            (end - start) / span,
+        )

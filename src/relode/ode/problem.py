@@ -19,10 +19,14 @@ Times = Tensor | np.ndarray | Sequence[float]
 def read_times(times: Times, y0: Tensor) -> np.ndarray:
     """`times` as float64 of shape (outputs, 1 or trajectories)."""
     if not isinstance(y0, Tensor) or not y0.is_floating_point():
-        raise InputError(f"y0 must be a floating-point tensor, not {getattr(y0, 'dtype', type(y0).__name__)}.")
+        raise InputError(
+            f"y0 must be a floating-point tensor, not {getattr(y0, 'dtype', type(y0).__name__)}."
+        )
     if isinstance(times, Tensor):
         if times.requires_grad:
-            raise InputError("solve has no gradient for times. Detach them, or scale the field by a parameter.")
+            raise InputError(
+                "solve has no gradient for times. Detach them, or scale the field by a parameter."
+            )
         # tolist also works where numpy() does not: on a GPU, and under torch.func.
         times = times.tolist()
     array = np.asarray(times, dtype=np.float64)
@@ -36,7 +40,9 @@ def read_times(times: Times, y0: Tensor) -> np.ndarray:
     return array
 
 
-def read_inputs(inputs: Tensor | Drive | None, hold: str | None, times: np.ndarray, y0: Tensor) -> Drive | None:
+def read_inputs(
+    inputs: Tensor | Drive | None, hold: str | None, times: np.ndarray, y0: Tensor
+) -> Drive | None:
     if inputs is None and hold is not None:
         raise InputError("hold says how inputs behave between times, but no inputs were given.")
     if inputs is None or isinstance(inputs, Drive):
@@ -62,8 +68,12 @@ def check_precision(field: Field, y0: Tensor) -> None:
             )
 
 
-def make_scheme(field: Field, y0: Tensor, times: np.ndarray, solver: FixedStep, drive: Drive | None) -> Scheme:
-    if solver.tableau.second_half and not (isinstance(field, nn.Module) and getattr(field, "separable", False)):
+def make_scheme(
+    field: Field, y0: Tensor, times: np.ndarray, solver: FixedStep, drive: Drive | None
+) -> Scheme:
+    if solver.tableau.second_half and not (
+        isinstance(field, nn.Module) and getattr(field, "separable", False)
+    ):
         raise InputError(
             f"{solver.method} serves only a Hamiltonian field, in which each half of the state drives the other."
         )

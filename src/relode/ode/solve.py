@@ -58,7 +58,9 @@ def solve(
     """
     if gradient not in GRADIENTS:
         raise InputError(f"'{gradient}' is not a gradient mode. {suggest(gradient, GRADIENTS)}")
-    if not isinstance(solver, FixedStep | Adaptive) or not isinstance(adjoint_solver, FixedStep | Adaptive | None):
+    if not isinstance(solver, FixedStep | Adaptive) or not isinstance(
+        adjoint_solver, FixedStep | Adaptive | None
+    ):
         raise InputError("A solver must be a relode.FixedStep or a relode.Adaptive.")
     if adjoint_solver is not None and gradient != "adjoint":
         raise InputError(f"adjoint_solver has no use with gradient='{gradient}'.")
@@ -141,7 +143,11 @@ def _fixed_adjoint(scheme: Scheme, y0: Tensor, times: np.ndarray, solver: Solver
     is_output = np.isin(stops, grid.outputs)
     legs = []
     for (first, last), ends_at_output in zip(pairwise(stops), is_output[1:], strict=True):
-        place = int(grid.intervals[first]), float(grid.offsets[first, 0]), float(grid.shares[first:last, 0].sum())
+        place = (
+            int(grid.intervals[first]),
+            float(grid.offsets[first, 0]),
+            float(grid.shares[first:last, 0].sum()),
+        )
         legs.append(Leg(grid.points[first], grid.points[last], (1.0,) if ends_at_output else (), *place))
 
     def forward(state: Tensor) -> tuple[Tensor, Tensor]:
@@ -157,7 +163,10 @@ def _capture(field: Field, drive: Drive | None, times: np.ndarray, y0: Tensor) -
     probe = y0.new_zeros(())
     with torch.random.fork_rng([y0.device] if y0.is_cuda else []):
         for time in (times[0], times[-1]) if len(times) > 1 else ():
-            probe = probe + evaluate(field, drive, Moment(time, time, time, {}), 0, np.zeros(1), y0.detach()).sum()
+            probe = (
+                probe
+                + evaluate(field, drive, Moment(time, time, time, {}), 0, np.zeros(1), y0.detach()).sum()
+            )
     return Captured(field, probe)
 
 

@@ -40,7 +40,9 @@ def evaluate(
     slope = field(t, state) if drive is None else field(t, state, drive.at(interval, fraction, state))
     if not isinstance(slope, Tensor) or slope.shape != state.shape:
         found = f"shape {tuple(slope.shape)}" if isinstance(slope, Tensor) else type(slope).__name__
-        raise InputError(f"The field must return a tensor of the state's shape {tuple(state.shape)}, not {found}.")
+        raise InputError(
+            f"The field must return a tensor of the state's shape {tuple(state.shape)}, not {found}."
+        )
     return slope
 
 
@@ -49,7 +51,9 @@ def step(tableau: Tableau, slope: Callable[[int, Tensor], Tensor], state: Tensor
     slopes = [slope(0, state)]
     for stage in range(1, tableau.stages + 1):
         point = state
-        for earlier, (first_half, second_half) in zip(slopes, tableau.halves[:, stage].T.tolist(), strict=False):
+        for earlier, (first_half, second_half) in zip(
+            slopes, tableau.halves[:, stage].T.tolist(), strict=False
+        ):
             if first_half != second_half:
                 weights = state.new_tensor([first_half, second_half]).repeat_interleave(state.shape[-1] // 2)
                 point = point + spread(size, state) * weights * earlier

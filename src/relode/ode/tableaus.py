@@ -44,7 +44,11 @@ TABLEAUS = {
     "midpoint": Tableau(2, (0, 1 / 2), ((1 / 2,), (0, 1))),
     "heun2": Tableau(2, (0, 1), ((1,), (1 / 2, 1 / 2))),
     # The 3/8 rule, which is what torchdiffeq means by rk4.
-    "rk4": Tableau(4, (0, 1 / 3, 2 / 3, 1), ((1 / 3,), (-1 / 3, 1), (1, -1, 1), (1 / 8, 3 / 8, 3 / 8, 1 / 8))),
+    "rk4": Tableau(
+        4, (0, 1 / 3, 2 / 3, 1), ((1 / 3,), (-1 / 3, 1), (1, -1, 1), (1 / 8, 3 / 8, 3 / 8, 1 / 8))
+    ),
     # Kick, drift, kick: for a field in which each half of the state drives only the other.
-    "leapfrog": Tableau(2, (0, 1 / 2, 1), ((0,), (0, 1), (0, 1, 0)), ((1 / 2,), (1 / 2, 0), (1 / 2, 0, 1 / 2))),
+    "leapfrog": Tableau(
+        2, (0, 1 / 2, 1), ((0,), (0, 1), (0, 1, 0)), ((1 / 2,), (1 / 2, 0), (1 / 2, 0, 1 / 2))
+    ),
 }

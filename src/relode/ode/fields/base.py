@@ -62,9 +62,13 @@ class ControlledField(nn.Module):
     def forward(self, t: Tensor, y: Tensor, u: Tensor | None = None) -> Tensor:
         return self.evaluate(lambda: self.expand(*self.stored()), t, y, u)
 
-    def evaluate(self, table: Callable[[], Sequence[Tensor]], t: Tensor, y: Tensor, u: Tensor | None = None) -> Tensor:
+    def evaluate(
+        self, table: Callable[[], Sequence[Tensor]], t: Tensor, y: Tensor, u: Tensor | None = None
+    ) -> Tensor:
         """The field at `t` with the weights `table()`."""
         moment = moment_of(t)
+        if self.control in moment.memo:  # a caller that maps over moments gives every node's share
+            return self.velocity([torch.tensordot(moment.memo[self.control], w, 1) for w in table()], y, u)
         if self not in moment.memo:
             # Indexing node by node would cost a full-size zero gradient for each step.
             moment.memo[self] = list(zip(*(weight.unbind() for weight in table()), strict=True))

@@ -28,7 +28,9 @@ class MLPField(DenseField):
         limits.check_count("The number of hidden layers", len(hidden), limits.LAYERS, least=0)
         limits.check_count("inputs", inputs, limits.WIDTH, least=0)
         widths = [limits.check_count("A layer's width", size, limits.WIDTH) for size in (*hidden, state)]
-        chain = Chain((state + inputs, *widths), power=limits.check_count("power", power, 9), linear=bool(linear))
+        chain = Chain(
+            (state + inputs, *widths), power=limits.check_count("power", power, 9), linear=bool(linear)
+        )
         super().__init__(chain, Control(control, nodes, horizon), activation)
         for layer, (before, after) in enumerate(pairwise(chain.sizes)):
             self.add_weight(f"weight{layer}", after, before)
