@@ -16,12 +16,16 @@ from relode.ode.stepping import Field, Scheme
 Times = Tensor | np.ndarray | Sequence[float]
 
 
-def read_times(times: Times, y0: Tensor) -> np.ndarray:
-    """`times` as float64 of shape (outputs, 1 or trajectories)."""
+def check_state(y0: Tensor) -> None:
     if not isinstance(y0, Tensor) or not y0.is_floating_point():
         raise InputError(
             f"y0 must be a floating-point tensor, not {getattr(y0, 'dtype', type(y0).__name__)}."
         )
+
+
+def read_times(times: Times, y0: Tensor) -> np.ndarray:
+    """`times` as float64 of shape (outputs, 1 or trajectories)."""
+    check_state(y0)
     if isinstance(times, Tensor):
         if times.requires_grad:
             raise InputError(

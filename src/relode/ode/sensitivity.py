@@ -1,0 +1,196 @@
+"""The Jacobian of a discrete solve, or of a stack of layers, as a linear operator."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from relode.config import limits
+from relode.errors import InputError, SolveError
+from relode.ode import failures
+from relode.ode.backends import check_backend, use_kernels
+from relode.ode.jacobians import trajectory_jacobian
+from relode.ode.linearised import lent, trainable
+from relode.ode.problem import Times, check_precision, check_state, make_scheme, read_inputs, read_times
+from relode.ode.products import Recorded, flat
+from relode.ode.solvers import FixedStep
+from relode.ode.stepping import Field, Scheme, integrate
+
+Layer = Callable[[Tensor], Tensor]
+DEFAULT_SOLVER = FixedStep()
+
+
+class System(NamedTuple):
+    """The sensitivity equations δyⱼ₊₁ = Tⱼ·δyⱼ + Rⱼ·δθ, with `transitions` Tⱼ and `sources` Rⱼ.
+
+    Assembled, `matrix` @ S = `right_side`, where S stacks ∂yⱼ/∂(θ, y₀) for j = 0, 1, …: the matrix has
+    identities on its diagonal and −Tⱼ below it.
+    """
+
+    transitions: list[Tensor]
+    sources: list[Tensor]
+    matrix: Tensor
+    right_side: Tensor
+
+
+class Sensitivity:
+    """J = ∂states/∂(θ, y₀) of a fixed-step solve, which takes the same arguments as `solve`.
+
+    The rows are the entries of `states`. The columns are those of the field's trainable parameters θ, in
+    the order of `field.parameters()`, and then those of y0. J stays that of the weights it was made with.
+    """
+
+    states: Tensor
+    backend: str
+
+    def __init__(
+        self,
+        field: Field,
+        y0: Tensor,
+        times: Times,
+        *,
+        solver: FixedStep = DEFAULT_SOLVER,
+        inputs: Tensor | None = None,
+        hold: str | None = None,
+        backend: str = "auto",
+    ) -> None:
+        if not isinstance(solver, FixedStep):
+            raise InputError("Sensitivities are those of a discrete solve, so they need a relode.FixedStep.")
+        check_backend(backend, solver)
+        points = read_times(times, y0)
+        check_precision(field, y0)
+        with self._linearised_at(field, y0):
+            scheme = make_scheme(field, y0, points, solver, read_inputs(inputs, hold, points, y0))
+            self._layers: Sequence[Layer] = [partial(_step, scheme, j) for j in range(len(scheme.grid))]
+            if use_kernels(backend, scheme, y0):
+                fused = _Fused(scheme, self._start, self._weights)
+                self.states, self.backend = fused.states, "fused"
+                self._products: Recorded | _Fused = fused
+            else:
+                self._record(integrate(scheme, self._start))
+                failures.check_states(scheme, self.states, integrate)
+
+    @classmethod
+    def of_layers(cls, layers: Iterable[nn.Module], y0: Tensor) -> "Sensitivity":
+        """J of the last output of `layers` applied in turn, which may change the state's shape."""
+        check_state(y0)
+        self, stack = cls.__new__(cls), nn.Sequential(*layers)
+        self._layers = list(stack)
+        with self._linearised_at(stack, y0):
+            self._record(stack(self._start.clone()))
+        if not self.states.isfinite().all():
+            raise SolveError("The layers' output is non-finite. Check their weights and y0.")
+        return self
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.states.numel(), sum(source.numel() for source in (*self._weights.values(), self._start))
+
+    def matvec(self, v: Tensor) -> Tensor:
+        """J·v, flat, by forward substitution."""
+        return self._products.push(self._vector("v", v, self.shape[1]))
+
+    def rmatvec(self, w: Tensor) -> Tensor:
+        """Jᵀ·w, flat, by backward substitution; w is flat or has the shape of `states`."""
+        w = torch.as_tensor(w, dtype=self.states.dtype)
+        w = w.reshape(-1) if w.shape == self.states.shape else w
+        return self._products.pull(self._vector("w", w, self.shape[0]))
+
+    def dense(self) -> Tensor:
+        _check_size(*self.shape)
+        return self._products.dense()
+
+    def system(self) -> System:
+        """The blocks of every step or layer, and the block bidiagonal system that they form."""
+        weights, state = list(self._weights.values()), self._start
+        count, sizes, blocks = self.shape[1] - state.numel(), [state.numel()], []
+        with lent(self._owner, self._weights), torch.enable_grad():
+            with torch.no_grad():
+                for layer in self._layers:
+                    state = layer(state.clone())
+                    sizes.append(state.numel())
+                    _check_size(sum(sizes), sum(sizes) + self.shape[1])
+            state = self._start
+            for layer in self._layers:
+                before = state.detach().requires_grad_()
+                state = layer(before.clone())
+                blocks.append(Recorded(state.reshape(-1), [*weights, before]).dense())
+        edges = [0, *accumulate(sizes)]
+        matrix = torch.eye(edges[-1]).to(self.states)
+        right_side = matrix.new_zeros(edges[-1], self.shape[1])
+        right_side[: sizes[0], count:] = matrix[: sizes[0], : sizes[0]]
+        for j, block in enumerate(blocks):
+            matrix[edges[j + 1] : edges[j + 2], edges[j] : edges[j + 1]] = -block[:, count:]
+            right_side[edges[j + 1] : edges[j + 2], :count] = block[:, :count]
+        return System([b[:, count:] for b in blocks], [b[:, :count] for b in blocks], matrix, right_side)
+
+    @contextmanager
+    def _linearised_at(self, owner: Field, y0: Tensor) -> Iterator[None]:
+        if torch.is_inference_mode_enabled():
+            raise InputError(
+                "Sensitivities need autograd, which inference mode forbids. Use torch.no_grad()."
+            )
+        self._owner, self._start = owner, y0.detach().clone().requires_grad_()
+        self._weights = {name: w.detach().clone().requires_grad_() for name, w in trainable(owner).items()}
+        with lent(owner, self._weights), torch.enable_grad():
+            yield
+
+    def _record(self, states: Tensor) -> None:
+        self._products = Recorded(states.reshape(-1), [*self._weights.values(), self._start])
+        self.states, self.backend = states.detach(), "torch"
+
+    def _vector(self, name: str, vector: Tensor, length: int) -> Tensor:
+        vector = torch.as_tensor(vector, dtype=self.states.dtype, device=self.states.device).detach()
+        if vector.shape != (length,):
+            raise InputError(
+                f"J has shape {self.shape}, so {name} needs ({length},), not {tuple(vector.shape)}."
+            )
+        return vector
+
+
+class _Fused:
+    """The kernels' products, chained with those of the field's map from its parameters to their weights."""
+
+    def __init__(self, scheme: Scheme, start: Tensor, parameters: dict[str, Tensor]) -> None:
+        from relode.ode import fused
+
+        weights = fused.expanded(scheme)
+        self.scheme, self.start, self.parameters = scheme, start, parameters
+        self.expansion = Recorded(flat([*weights, start]), [*parameters.values(), start])
+        self.launch = fused.Launch(scheme, start, weights)
+        self.states, finite = self.launch.forward("records")
+        if not finite:
+            fused.check(scheme, self.states)
+
+    def push(self, change: Tensor) -> Tensor:
+        weights, start = self.expansion.push(change).tensor_split([-self.start.numel()])
+        return self.launch.tangent(start, [weights]).reshape(-1)
+
+    def pull(self, cotangent: Tensor) -> Tensor:
+        start, weights = self.launch.backward(cotangent)
+        return self.expansion.pull(flat([torch.from_numpy(weights), start]))
+
+    def dense(self) -> Tensor:
+        start = self.start.reshape(-1, self.start.shape[-1])
+        with lent(self.scheme.field, self.parameters):
+            own = trajectory_jacobian(self.scheme, start, start.shape[1], "fused")[1].transpose(0, 1)
+        shared, by_start = own.tensor_split([-start.shape[1]], dim=-1)
+        spread = torch.diag_embed(by_start.movedim(1, -1), dim1=1, dim2=3).flatten(-2)
+        return torch.cat([shared, spread], dim=-1).flatten(0, 2)
+
+
+def _step(scheme: Scheme, index: int, state: Tensor) -> Tensor:
+    return integrate(scheme.section(index, index + 1, np.array([index + 1])), state)[0]
+
+
+def _check_size(rows: int, columns: int) -> None:
+    if rows * columns > limits.JACOBIAN:
+        raise InputError(
+            f"A dense matrix of {rows:,} × {columns:,} is past the limit of {limits.JACOBIAN:,} entries. "
+            "Use matvec and rmatvec, or fewer samples."
+        )
