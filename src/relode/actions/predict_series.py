@@ -1,0 +1,79 @@
+"""action=predict for a series: each record's state from its warm-up rows, and a free simulation of the rest."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from relode.config.settings import Settings
+from relode.data.files import ReadOptions, Table, read_table, write_table
+from relode.data.series import Columns, Record, read_records
+from relode.errors import InputError
+from relode.models.series import SeriesModel
+from relode.models.series_state import Trials
+
+
+def predict(model: SeriesModel, settings: Settings, stored: Settings) -> list[str]:
+    table, notes = _read(settings, stored), list[str]()
+    columns = Columns(**{field.name: model.columns[field.name] for field in dataclasses.fields(Columns)})
+    if columns.group is not None and not table.has(columns.group):
+        notes.append(f"{table.path.name} has no column '{columns.group}', so it is taken as one record.")
+        columns = dataclasses.replace(columns, group=None)
+    records = read_records(table, columns, model.hold, notes, outputs_optional=True)
+    warmups = [_warmup(record, settings.warmup, table) for record in records]
+    tracks = [model.units.track(own.times, own.outputs, own.inputs, model.hold) for own in records]
+    outputs, stds = np.full((2, len(table), len(model.outputs)), np.nan)
+    for record, simulation in zip(
+        records, model.run(Trials(tracks, warmups, model.error), notes.append), strict=True
+    ):
+        outputs[record.rows], stds[record.rows] = simulation
+    result: dict[str, Sequence[str] | np.ndarray] = {
+        name: table.text(name) for name in (columns.group, columns.time) if name is not None
+    }
+    result |= dict(zip(model.outputs, outputs.T, strict=True))
+    if max(len(model.members), stored.model.ensemble or 1) > 1:
+        for name, std in zip(model.outputs, stds.T, strict=True):
+            label = f"{name}_std"
+            while label in result:
+                label += "_"
+            result[label] = std
+    write_table(str(settings.output), result)
+    if settings.warmup is None and all(rows == len(own) for rows, own in zip(warmups, records, strict=True)):
+        notes.append(
+            "Every row has outputs, so all were warm-up: these are fitted values, not a forecast. Add warmup=ROWS "
+            "to simulate the later rows freely."
+        )
+    return notes + _extrapolations(model, records)
+
+
+def _read(settings: Settings, stored: Settings) -> Table:
+    """With the training file's way of writing dates, and its lack of a header, unless the command says otherwise."""
+    options = stored.data.given("date_format") | ({"header": False} if stored.data.header is False else {})
+    return read_table(str(settings.input), ReadOptions(**options | settings.data.reading()))
+
+
+def _warmup(record: Record, wanted: int | None, table: Table) -> int:
+    """By default, up to the end of the first run of rows that have outputs."""
+    measured = record.measured
+    if wanted is None and len(measured):
+        breaks = np.flatnonzero(np.diff(measured) > 1)
+        return int(measured[breaks[0] if len(breaks) else -1]) + 1
+    measured = measured[measured < (wanted or 0)]
+    if not len(measured):
+        raise InputError(
+            f"The warm-up of {record.name}, from {table.where(record.rows[0])}, holds no output, so the state is "
+            "unknown. Give the outputs in its first rows, or a longer warmup."
+        )
+    return int(measured[-1]) + 1
+
+
+def _extrapolations(model: SeriesModel, records: Sequence[Record]) -> list[str]:
+    inputs, notes = np.concatenate([record.inputs for record in records]), []
+    for name, values, (low, high) in zip(model.inputs, inputs.T, model.columns["ranges"], strict=True):
+        room = 0.1 * (high - low)
+        if values.min() < low - room or values.max() > high + room:
+            notes.append(
+                f"The input '{name}' runs from {values.min():.4g} to {values.max():.4g}, but only from {low:.4g} to "
+                f"{high:.4g} in training. Outside that range the model is untested."
+            )
+    return notes

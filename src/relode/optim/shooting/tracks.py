@@ -1,0 +1,100 @@
+"""Stretches of scaled measurements, as shooting takes them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relode.ode.drive import Drive
+from relode.optim.shooting.windows import Windows
+
+
+@dataclass(frozen=True)
+class Track:
+    """`times` (rows,) never fall, and `outputs` (rows, k) are NaN where missing.
+
+    `drive` (rows, degree + 1, inputs) holds the inputs from each row to the next, as `Drive` does, so that a
+    slice of a track has the very same inputs.
+    """
+
+    times: np.ndarray
+    outputs: np.ndarray
+    drive: np.ndarray
+
+    @classmethod
+    def through(cls, times: np.ndarray, outputs: np.ndarray, inputs: np.ndarray, hold: str) -> "Track":
+        """A repeated time with another input is a jump: the signal ends at one value and goes on at the other."""
+        terms = {"zoh": 1, "linear": 2, "cubic": 4}[hold]
+        drive = np.zeros((len(times), terms, inputs.shape[1]))
+        drive[:, 0] = inputs
+        is_new = np.diff(times, prepend=-np.inf) > 0
+        jumps = np.flatnonzero(~is_new[1:] & (np.diff(inputs, axis=0) != 0).any(1)) + 1
+        for rows in np.split(np.arange(len(times)), jumps) if inputs.size and terms > 1 else ():
+            knots = rows[np.diff(times[rows], append=np.inf) > 0]
+            if len(knots) > 1:
+                piece = Drive.through(times[knots, None], torch.from_numpy(inputs[knots]), hold)
+                drive[knots[:-1]] = piece.coefficients.numpy()
+        return cls(times, outputs, drive)
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, rows: slice) -> "Track":
+        return Track(self.times[rows], self.outputs[rows], self.drive[rows])
+
+    @property
+    def measured(self) -> np.ndarray:
+        """The rows that have an output."""
+        return np.flatnonzero(~np.isnan(self.outputs).all(1))
+
+    def thinned(self, stride: int) -> "Track":
+        """Every `stride`-th row, with each input held at its mean until the next."""
+        if stride == 1:
+            return self
+        kept, gaps = np.arange(0, len(self), stride), np.diff(self.times, append=self.times[-1]) + 1e-300
+        means = (self.drive / np.arange(1, self.drive.shape[1] + 1)[:, None]).sum(1)
+        drive = np.zeros_like(self.drive[kept])
+        drive[:, 0] = np.add.reduceat(means * gaps[:, None], kept) / np.add.reduceat(gaps, kept)[:, None]
+        return Track(self.times[kept], self.outputs[kept], drive)
+
+
+class Tracks:
+    """Several tracks with their rows laid end to end. Tensors made from them follow `like`."""
+
+    def __init__(self, tracks: Iterable[Track], like: Tensor) -> None:
+        self.each, self.like = list(tracks), like
+        self.times, self.outputs, self.drive = (
+            np.concatenate([getattr(track, name) for track in self.each])
+            for name in ("times", "outputs", "drive")
+        )
+        self.sizes = np.array([len(track) for track in self.each])
+        self.lasts = self.sizes.cumsum() - 1
+        self.firsts = self.lasts - self.sizes + 1
+        self.cells = int((~np.isnan(self.outputs)).sum())
+        self._windows: dict[int, Windows] = {}
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    @property
+    def inputs(self) -> np.ndarray:
+        return self.drive[:, 0]
+
+    def windows(self, length: int | None = None) -> Windows:
+        """Each track cut into equal windows of at most `length` intervals; by default not cut at all."""
+        length = max(min(length or len(self), int(self.sizes.max()) - 1), 1)
+        if length not in self._windows:
+            self._windows[length] = Windows(self, length)
+        return self._windows[length]
+
+    def bridged(self, delay: float = 0.0) -> np.ndarray:
+        """The outputs `delay` later, interpolated. It serves first guesses of states, and is never fitted."""
+        guess = np.zeros_like(self.outputs)
+        for track, first in zip(self.each, self.firsts, strict=True):
+            for column, values in enumerate(track.outputs.T):
+                if (known := ~np.isnan(values)).any():
+                    later = np.interp(track.times + delay, track.times[known], values[known])
+                    guess[first : first + len(track), column] = later
+        return guess

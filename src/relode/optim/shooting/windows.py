@@ -1,0 +1,103 @@
+"""Windows of tracks, laid side by side so that they are solved as one batch."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from relode.ode.drive import Drive
+from relode.ode.jacobians import trajectory_jacobian
+from relode.ode.problem import make_scheme
+from relode.ode.solve import solve_scheme
+from relode.ode.solvers import FixedStep, Solver, Stats
+from relode.ode.stepping import Scheme
+
+if TYPE_CHECKING:
+    from relode.optim.shooting.tracks import Tracks
+
+# The rows of one batch. Its Jacobian is all that is ever held, so memory does not grow with the data.
+BATCH_ROWS = 16_384
+
+
+class Solving(Protocol):
+    """How to solve: a model's `Numerics`."""
+
+    solver: Solver
+    gradient: str
+    backend: str
+    stats: Stats
+
+    def solve(self, field: Any, y0: Tensor, times: Any, **driving: Any) -> Tensor: ...
+
+
+class Batch:
+    """The windows `span`. One that is shorter than the others stands still at its end.
+
+    A window's last row is the next one's first, and belongs to that one: `owned` (T, windows) says which rows
+    count, and `mask` (T, windows, k) which of their cells are measured.
+    """
+
+    def __init__(self, tracks: "Tracks", span: slice, firsts: np.ndarray, lasts: np.ndarray) -> None:
+        self.span, like = span, tracks.like
+        wanted = firsts + np.arange(max((lasts - firsts).max(), 1) + 1)[:, None]
+        rows = np.minimum(wanted, lasts)
+        owned = wanted < lasts + np.isin(lasts, tracks.lasts)
+        outputs = tracks.outputs[rows]
+        self.times, self.owned = tracks.times[rows], torch.from_numpy(owned).to(like.device)
+        self.mask = like.new_tensor(owned[..., None] & ~np.isnan(outputs))
+        self.targets = like.new_tensor(np.nan_to_num(outputs))
+        coefficients = tracks.drive[rows[:-1]].swapaxes(1, 2)
+        self.drive = Drive(like.new_tensor(coefficients)) if coefficients.size else None
+        self._scheme: tuple[Solver | None, Any] = (None, None)
+
+    def scheme(self, field: nn.Module, starts: Tensor, solver: Solver) -> Scheme:
+        assert isinstance(solver, FixedStep)
+        if self._scheme[0] != solver:
+            self._scheme = solver, make_scheme(field, starts, self.times, solver, self.drive)
+        return self._scheme[1]._replace(field=field)
+
+    def solve(self, field: nn.Module, starts: Tensor, how: Solving) -> Tensor:
+        """The states (T, windows, n), from the starts of all windows."""
+        starts = starts[self.span]
+        if isinstance(how.solver, FixedStep) and not (how.gradient == "adjoint" and torch.is_grad_enabled()):
+            scheme = self.scheme(field, starts, how.solver)
+            return solve_scheme(scheme, starts, how.gradient, how.backend, how.stats)
+        return how.solve(field, starts, self.times, inputs=self.drive)
+
+    def differentiate(self, field: nn.Module, starts: Tensor, how: Solving) -> tuple[Tensor, Tensor, Tensor]:
+        """The states, and the derivatives of the outputs and of the last state by (weights, start)."""
+        starts = starts[self.span]
+        scheme = self.scheme(field, starts, how.solver)
+        return trajectory_jacobian(scheme, starts, self.mask.shape[2], how.backend, how.stats)
+
+    def residuals(self, states: Tensor) -> Tensor:
+        return (states[..., : self.mask.shape[2]] - self.targets) * self.mask
+
+
+class Windows:
+    """Window j runs from row `firsts[j]` to `lasts[j]`; `joined[j]` says whether window j + 1 goes on from it."""
+
+    def __init__(self, tracks: "Tracks", length: int) -> None:
+        counts = np.maximum(-(-(tracks.sizes - 1) // length), 1)
+        track = np.repeat(np.arange(len(counts)), counts)
+        place = np.arange(len(track)) - (counts.cumsum() - counts)[track]
+        self.firsts, self.lasts = (
+            tracks.firsts[track] + (place + end) * (tracks.sizes - 1)[track] // counts[track]
+            for end in (0, 1)
+        )
+        self.length, self.cells, self.joined = length, tracks.cells, np.diff(track) == 0
+        self.leading = np.flatnonzero(place == 0)
+        # The kernels solve 32 windows at a time, and at least 4.
+        size = BATCH_ROWS // length // 32 * 32 or (32 if length <= BATCH_ROWS // 4 else 4)
+        spans = [slice(first, first + size) for first in range(0, len(track), size)]
+        self.batches = [Batch(tracks, span, self.firsts[span], self.lasts[span]) for span in spans]
+
+    def __len__(self) -> int:
+        return len(self.firsts)
+
+    @torch.no_grad()
+    def states(self, field: nn.Module, starts: Tensor, how: Solving) -> Tensor:
+        """The state at every row of the tracks."""
+        parts = [batch.solve(field, starts, how).transpose(0, 1)[batch.owned.T] for batch in self.batches]
+        return torch.cat(parts)

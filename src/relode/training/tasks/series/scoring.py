@@ -1,0 +1,197 @@
+"""Free simulation of training and held-out data, beside the baselines, and the verdict in words."""
+
+import contextlib
+import math
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from relode.errors import SolveError
+from relode.figures.series import Trace, fit_figure, phase_figure, residual_figure
+from relode.models.series import SeriesModel, Simulation
+from relode.models.series_state import Member, Trials
+from relode.optim.shooting import Tracks
+from relode.training.task import Figures, Metrics
+from relode.training.tasks.series.blueprint import Blueprint
+from relode.training.tasks.series.splits import Split, warmed
+
+BAND = 1.96  # standard deviations: 95 % of a normal distribution
+# Fewer rows, or a shorter span in time units, cannot tell models apart.
+LEAST_ROWS, LEAST_SPAN = 10, 3
+BETTER = 0.9
+FAR = 1e50  # deviations: an error past this is divergence, whose square might not be a number
+
+
+def _rms(errors: np.ndarray) -> float:
+    """Over the cells that are measured, safe from overflow."""
+    size = float(np.nanmax(np.abs(errors))) or 1.0
+    return size * math.sqrt(np.nanmean((errors / size) ** 2))
+
+
+def validation_metrics(squares: dict[str, np.ndarray], model: SeriesModel) -> Metrics:
+    scales = np.array(model.units.output_scales[: len(model.outputs)])
+    return {f"val/{name}": _rms(own**0.5 * scales) for name, own in squares.items()}
+
+
+class Examination:
+    """`tracks` are the training rows, and `starts` each member's fitted state at the first of each track."""
+
+    def __init__(
+        self,
+        model: SeriesModel,
+        split: Split,
+        tracks: Tracks,
+        starts: dict[Member, Tensor],
+        blueprint: Blueprint,
+        notes: list[str],
+    ) -> None:
+        self.model, self.split, self.tracks, self.starts = model, split, tracks, starts
+        self.blueprint, self.notes, self.units = blueprint, notes, model.units
+        self.scales = np.array(self.units.output_scales[: len(model.outputs)])
+        pieces = [
+            warmed(
+                self.units.track(own.times, own.outputs, own.inputs, model.hold), rows, blueprint.pace.memory
+            )
+            for own, rows in zip(split.test, split.warmups, strict=True)
+        ]
+        self.trials = Trials(*zip(*pieces, strict=True), blueprint.like) if pieces else None  # type: ignore[call-arg]
+        # Of the first scoring, which is with the model's own solver.
+        self.simulations: dict[str, Simulation | None] = {}
+        self.errors: dict[str, float] = {}  # on the held-out rows, in deviations
+
+    def metrics(self, linear: Member, refined: Callable[..., Metrics]) -> Metrics:
+        key = "test/rmse" if self.trials else "train/rmse"
+        metrics = self._scores()
+        if key in metrics:
+            first = [metrics]
+            metrics = refined(
+                lambda: first.pop() if first else self._finer(key), key, 1e-3 * _rms(self.scales)
+            )
+        if self.trials is None:
+            return metrics
+        trials, plain = self.trials, self.blueprint.plain(self.blueprint.pace)
+        baselines = {"constant": np.zeros_like(trials.targets)}
+        with contextlib.suppress(SolveError):
+            starts = linear.estimate(trials.warm, self.model.lengths, plain)[trials.warm.lasts]
+            baselines["linear"] = (
+                linear.simulate(trials.free, starts, plain)[:, : len(self.scales)].cpu().numpy()
+            )
+        for name, outputs in baselines.items():
+            if np.abs(outputs).max() < FAR:
+                self.errors[name] = _rms(outputs - trials.targets)
+                metrics[f"test/{name}_rmse"] = _rms((outputs - trials.targets) * self.scales)
+        if (simulation := self.simulations["test"]) is not None:
+            errors = simulation.outputs - self.units.outputs(trials.targets)
+            self.errors["model"] = _rms(errors / self.scales)
+            metrics["test/coverage"] = float(
+                (np.abs(errors) <= BAND * simulation.std)[~np.isnan(errors)].mean()
+            )
+            for name, own in zip(self.model.outputs, errors.T, strict=True):
+                if len(self.scales) > 1 and not np.isnan(own).all():
+                    metrics[f"test/rmse/{name}"] = _rms(own)
+        return metrics
+
+    def verdict(self, squares: dict[str, np.ndarray], rows: int, span: float) -> str:
+        """`squares`, `rows` and `span` describe the validation, which has to do if nothing is held out."""
+        errors, subject = self.errors, "held-out"
+        if self.trials is None:
+            names = {"model": "rmse", "constant": "constant_rmse", "linear": "linear_rmse"}
+            errors, subject = (
+                {name: float(squares[key].mean()) ** 0.5 for name, key in names.items()},
+                "validation",
+            )
+        else:
+            rows = int((~np.isnan(self.trials.targets)).any(1).sum())
+            span = rows / max(self.blueprint.pace.rows, 1)
+        if "model" not in errors:
+            return "The model is not to be trusted: it diverges when it simulates the held-out rows."
+        against = {
+            name: errors["model"] / max(errors[name], 1e-12)
+            for name in ("constant", "linear")
+            if name in errors
+        }
+        ratios = " and ".join(
+            f"{_times(against[name])} a {name}{' ODE' * (name == 'linear')}'s" for name in against
+        )
+        figures = f"simulating {rows:,} {subject} rows freely, its error is {ratios}"
+        if against["constant"] > BETTER:
+            words = "no better than a constant"
+        elif against.get("linear", 0) > BETTER:
+            words = "better than a constant, but no better than a linear ODE"
+        else:
+            words = "better than a constant and a linear ODE"
+        text = f"The model is {words}: {figures}."
+        if rows < LEAST_ROWS or span < LEAST_SPAN:
+            text = (
+                f"There is too little data to tell how good the model is. So far it looks {words}: {figures}."
+            )
+        if self.trials is None:
+            text += " No rows were held out (data.test_fraction), and the validation rows flatter the model."
+        if self.simulations["train"] is None:
+            text += " Simulated freely over all training rows, it diverges."
+        return text
+
+    def figures(self) -> Figures:
+        model, units, traces = self.model, self.units, []
+        parts = [("train", self.tracks, self.units.outputs(self.tracks.outputs))]
+        parts += [("test", self.trials.free, units.outputs(self.trials.targets))] if self.trials else []
+        for part, tracks, data in parts:
+            nothing = Simulation(*np.full((2, *data.shape), np.nan))
+            simulation, records = self.simulations[part] or nothing, getattr(self.split, part)
+            owners = iter(records)
+            owner, left = None, 0
+            for first, size in zip(tracks.firsts, tracks.sizes, strict=True):
+                rows = slice(first, first + size)
+                if part == "test" or left <= 0:
+                    owner = next(owners)
+                    left = len(owner.measured)
+                left -= int((~np.isnan(data[rows])).any(1).sum())
+                assert owner is not None
+                times = tracks.times[rows] * units.time + units.origin
+                band = BAND * simulation.std[rows]
+                traces.append(
+                    Trace(owner.name, part == "test", times, data[rows], simulation.outputs[rows], band)
+                )
+        columns = self.blueprint.columns
+        clock = (columns.time or "time", columns.dated)
+        return {
+            "fit": fit_figure(traces, model.outputs, *clock),
+            "residuals": residual_figure(traces, model.outputs, *clock),
+            "phase_portrait": phase_figure(traces, model.outputs, self.blueprint.units.time),
+        }
+
+    def _finer(self, key: str) -> Metrics:
+        if key not in (metrics := self._scores(only=key.partition("/")[0])):
+            raise SolveError("Its simulation diverges.")
+        return metrics
+
+    def _scores(self, only: str | None = None) -> Metrics:
+        metrics: Metrics = {}
+        for part in [only] if only else ["train", "test"] if self.trials else ["train"]:
+            simulation = self._simulate(part, self.notes.append if only is None else lambda note: None)
+            self.simulations.setdefault(part, simulation)
+            if simulation is not None:
+                targets = self.trials.targets if self.trials and part == "test" else self.tracks.outputs
+                metrics[f"{part}/rmse"] = rmse = _rms(simulation.outputs - self.units.outputs(targets))
+                metrics |= {f"{part}/mse": rmse**2} if rmse < 1e150 else {}
+        return metrics
+
+    def _simulate(self, part: str, warn: Callable[[str], None]) -> Simulation | None:
+        model, trials = self.model, self.trials
+
+        def states(member: Member) -> Tensor:
+            if trials is None or part == "train":
+                return member.simulate(self.tracks, self.starts[member], model.numerics)
+            starts = member.estimate(trials.warm, model.lengths, model.estimating())[trials.warm.lasts]
+            return member.simulate(trials.free, starts, model.numerics)
+
+        try:
+            simulation = model.combine(states, lambda note: warn(f"On the {part} rows, {note}"))
+        except SolveError:
+            return None
+        return simulation if np.abs(simulation.outputs / self.scales).max() < FAR else None
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.0f} times" if ratio >= 100 else f"{ratio:.2g} times"

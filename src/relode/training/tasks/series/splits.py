@@ -1,0 +1,125 @@
+"""Which rows train, which validate and which test."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from relode.data.series import Record
+from relode.models.series_state import Trials
+from relode.optim.shooting import Track, Tracks
+from relode.training.tasks.series.scales import HORIZON, Pace
+
+BLOCKS = 5  # of a record, of which any but the first may validate
+LONGEST_GAP = 256  # in steps; the state after a longer gap is fitted afresh
+
+
+class Split(NamedTuple):
+    """Each of `test` is simulated after its first `warmups` rows. Unless `whole`, those are training rows."""
+
+    train: list[Record]
+    test: list[Record]
+    warmups: list[int]
+    whole: bool
+
+
+def warmup_rows(record: Record | Track) -> int:
+    """A record that is held out whole gives a tenth of its measured rows, from 1 to 50, as its warm-up."""
+    measured = record.measured
+    return int(measured[min(max(len(measured) // 10, 1), 50) - 1]) + 1
+
+
+def hold_out(records: list[Record], fraction: float) -> Split:
+    """The last records where that share is one or more, and otherwise the end of each."""
+    count = min(int(fraction * len(records) + 0.5), len(records) - 1) if len(records) > 2 else 0
+    if count:
+        test = [record for record in records[-count:] if len(record.measured) > 1]
+        return Split(records[:-count], test, [warmup_rows(record) for record in test], whole=True)
+    train, test, warmups = [], [], []
+    for record in records:
+        measured = record.measured
+        kept = max(len(measured) - int(fraction * len(measured) + 0.5), 1)
+        train.append(record[: measured[kept - 1] + 1])
+        if kept < len(measured):
+            test.append(record)
+            warmups.append(len(train[-1]))
+    return Split(train, test, warmups, whole=False)
+
+
+def without_long_gaps(tracks: Sequence[Track], pace: Pace) -> list[Track]:
+    pieces = []
+    for track in tracks:
+        cuts = np.flatnonzero(np.diff(track.times) > max(LONGEST_GAP * pace.step, 16 / pace.rows)) + 1
+        pieces += [track[first:last] for first, last in pairwise([0, *cuts, len(track)])]
+    return [piece for piece in pieces if len(piece.measured)]
+
+
+class Sample(NamedTuple):
+    """The rows on which choices are made: every `stride`-th of some tracks, which are `whole` records or not."""
+
+    tracks: list[Track]
+    stride: int
+    whole: bool
+
+
+def draw_sample(tracks: list[Track], pace: Pace, rows: int, whole: bool) -> Sample:
+    """About `rows` rows, spread over all the data. Rows far denser than the dynamics are thinned first."""
+    total, measured = sum(map(len, tracks)), sum(len(track.measured) for track in tracks)
+    if total <= 1.25 * rows:
+        return Sample(tracks, 1, whole)
+    stride = max(min(-(-total // rows), int(pace.rows * measured / total / 12)), 1)
+    thinned = [track[track.measured[0] :].thinned(stride) for track in tracks]
+    if 4 * stride * sum(len(track.measured) for track in thinned) < measured:
+        stride, thinned = 1, tracks
+    if total / stride <= 1.25 * rows:
+        return Sample(thinned, stride, whole)
+    size = rows // 8
+    blocks = [track[first : first + size] for track in thinned for first in range(0, len(track), size)]
+    whole = whole and len(blocks) == len(tracks)
+    blocks = [block for block in blocks if len(block.measured)]
+    count = min(max(round(rows * len(blocks) / sum(map(len, blocks))), 1), len(blocks))
+    return Sample([blocks[i] for i in np.linspace(0, len(blocks) - 1, count).astype(int)], stride, whole)
+
+
+class Fold(NamedTuple):
+    train: Tracks
+    trials: Trials
+
+
+def make_folds(sample: Sample, pace: Pace, most: int, like: Tensor) -> list[Fold]:
+    """Up to `most` ways to set data aside: whole records if there are several, or else a block of each."""
+    folds, horizon = [], max(round(HORIZON * pace.rows), HORIZON)
+    for index in range(BLOCKS - 1):
+        train, aside = [], []
+        for number, track in enumerate(reversed(sample.tracks)):
+            measured = track.measured
+            if sample.whole and number % (BLOCKS - 1) == index and len(measured) > 1:
+                aside.append((track, warmup_rows(track), len(track)))
+            elif sample.whole or len(measured) < 3:
+                train.append(track)
+            else:
+                places = (len(measured) * (BLOCKS - index - end) // BLOCKS for end in (1, 0))
+                first, last = (int(measured[max(place, 1) - 1]) + 1 for place in places)
+                train += [piece for piece in (track[:first], track[last:]) if len(piece.measured)]
+                aside.append((track, first, last))
+        pieces = [
+            warmed(track[: min(start + horizon, last)], start, pace.memory)
+            for track, first, last in aside
+            for start in range(first, last, horizon)
+        ]
+        pieces = [(piece, rows) for piece, rows in pieces if piece.measured[-1] >= rows]
+        if pieces and train:
+            trials = Trials([piece for piece, _ in pieces], [rows for _, rows in pieces], like)
+            folds.append(Fold(Tracks(train[::-1], like), trials))
+        if len(folds) == most:
+            break
+    return folds
+
+
+def warmed(track: Track, start: int, memory: int) -> tuple[Track, int]:
+    """The track from `start`, led by the rows that hold the last `memory` measurements; and how many those are."""
+    before = track[:start].measured
+    first = int(before[-min(memory + 1, len(before))])
+    return track[first:], start - first

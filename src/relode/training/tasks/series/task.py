@@ -1,0 +1,230 @@
+"""data=series: read the records, choose and train an ensemble, and judge it."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from relode.config.settings import Settings
+from relode.data.files import ReadOptions, read_table
+from relode.data.series import Columns, Record, check_fittable, choose_columns, read_records
+from relode.errors import InputError
+from relode.models.series import SeriesModel
+from relode.models.series_fields import Physical
+from relode.models.series_state import Member, continuity
+from relode.optim.objective import Objective, trainable
+from relode.optim.shooting import Shooting, Tracks
+from relode.training.descent import DivergenceError
+from relode.training.stage import Stages
+from relode.training.task import Figures, Metrics, Task
+from relode.training.tasks.series.blueprint import HIDDEN, Blueprint, check_settings
+from relode.training.tasks.series.learner import TUNE, Learner, Rung
+from relode.training.tasks.series.physical import hidden_scales, parameter_metrics
+from relode.training.tasks.series.scales import Pace, find_units
+from relode.training.tasks.series.scoring import Examination, validation_metrics
+from relode.training.tasks.series.search import Choice, Search
+from relode.training.tasks.series.splits import draw_sample, hold_out, without_long_gaps
+
+LEAST_ROWS = 5
+SAMPLE_ROWS = 10_000
+MOST_WEIGHTS = 4096  # for Gauss-Newton, which factorises a matrix of that side
+
+
+class SeriesTask(Task):
+    model: SeriesModel
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        check_settings(settings)
+        columns, records = self._read()
+        self.split = hold_out(records, settings.data.test_fraction or 0.0)
+        check_fittable(self.split.train, columns, LEAST_ROWS, "the training rows")
+        units = find_units(self.split.train)
+        pace, like = Pace.of(self.split.train, units), torch.empty(0, dtype=self.dtype, device=self.device)
+        self.blueprint = blueprint = Blueprint(settings, columns, units, pace, like)
+        tracks = [units.track(own.times, own.outputs, own.inputs, blueprint.hold) for own in self.split.train]
+        self.tracks = Tracks(without_long_gaps(tracks, pace), like)
+        self._describe_data(columns)
+        self.model = self._first_model()
+        optimizer = self._optimizer()
+        # A budget of steps goes to the fit itself, and so does the time of solvers that the kernels cannot run.
+        is_limited = settings.trainer.given("max_steps", "max_epochs")
+        is_slow = settings.solver.adaptive or settings.gradient.kind == "adjoint"
+        self.searches = blueprint.is_neural and not (is_limited or is_slow)
+        is_quick = self.searches and optimizer == "gauss_newton" and not blueprint.is_physical
+        size = len(columns.outputs) + len(columns.inputs)
+        rows = (
+            2000 if blueprint.is_physical or is_slow else max(int(SAMPLE_ROWS * min(3 / size, 1) ** 2), 2000)
+        )
+        sample = draw_sample(self.tracks.each, pace, rows, len(self.split.train) > 2)
+        rows = sum(map(len, sample.tracks))
+        self.search = Search(blueprint, sample, optimizer, min(max(8000 // rows, 1), 4) if is_quick else 1)
+        if not self.search.folds:
+            raise InputError(
+                "Too few rows: none can be set aside for validation. Give longer records, or more."
+            )
+        usual = 1 if blueprint.is_physical or not self.searches else 9 if is_quick and rows < 5000 else 5
+        self.members = settings.model.ensemble or (usual if is_quick else min(usual, 3))
+        self.is_sampled = rows < len(self.tracks)
+        self.stage_count = (1 + self.members) * len(self.search.lengths) + self.members * self.is_sampled
+
+    def stages(self) -> Stages:
+        search, latents = self.search, self.blueprint.latents()
+        self.linear = search.best_linear()
+        if self.searches:
+            self.choice = yield from search.choose(latents, self.linear[0], lambda choice: None)
+        else:
+            nearest = min(latents, key=lambda latent: abs(latent - self.linear[0] - 0.1))
+            self.choice = yield from search.grow(nearest, HIDDEN, may_stop=False)
+        learners: list[Learner] = []
+        for number in range(self.members):
+            name = f"member {number + 1} of {self.members}" if self.members > 1 else "fitting"
+            learners.append(search.begin(name, self.choice.latent, self.choice.hidden, search.tracks))
+            self._assemble(learners[:-1] or learners)
+            yield from self._train(learners[-1], self.choice)
+        self.learners = self._survivors(learners)
+        self._assemble(self.learners or learners)
+        if not self.learners:
+            raise DivergenceError(learners[0].error)
+
+    def objective(self) -> Objective:
+        """The first member's loss on the first rows, in a few windows."""
+        member, model = self.model.members[0], self.model
+        assert isinstance(member, Member)
+        tracks = Tracks([track[:65] for track in self.tracks.each[:4]], self.blueprint.like)
+        windows = tracks.windows(8)
+        states = member.estimate(tracks, [windows.length], model.estimating())
+        return Shooting(
+            member.field, windows, states[windows.firsts], model.numerics, continuity(windows.length)
+        )
+
+    def restore(self, model: nn.Module) -> None:
+        assert isinstance(model, SeriesModel)
+        model.numerics = self.blueprint.numerics
+        self.model = model.to(self.blueprint.like)
+
+    def score(self) -> Metrics:
+        model, best = self.model, self.learners[0]
+        linear = self.search.linear(self.search.tracks, self.linear[0]).member
+        starts = {learner.member: learner.states[self.tracks.firsts] for learner in self.learners}
+        self.examination = exam = Examination(
+            model, self.split, self.tracks, starts, self.blueprint, self.notes
+        )
+        metrics: Metrics = {"model/latent": model.latent, "model/members": len(model.members)}
+        metrics |= {"model/window": self._last_rung().length, "train/loss": best.loss}
+        metrics |= exam.metrics(linear, self.refined)
+        squares = {
+            "rmse": self.choice.squares,
+            "constant_rmse": self.search.constant(),
+            "linear_rmse": self.linear[1],
+        }
+        metrics |= validation_metrics(squares, model)
+        if self.blueprint.is_physical:
+            regime = self.search.regime._replace(numerics=model.estimating(), rows=self.blueprint.pace.rows)
+            metrics |= parameter_metrics(best.objective(self._last_rung(), regime), best.variance)
+        rows = sum(int((~np.isnan(fold.trials.targets)).any(1).sum()) for fold in self.search.folds)
+        return metrics | {"verdict": exam.verdict(squares, rows, rows / max(self.search.pace.rows, 1))}
+
+    def figures(self) -> Figures:
+        return self.examination.figures()
+
+    def _read(self) -> tuple[Columns, list[Record]]:
+        data, columns, records = self.settings.data, None, []
+        for path in data.path or ():
+            table = read_table(path, ReadOptions(**data.reading()))
+            columns = columns or choose_columns(table, data, self.notes)
+            for record in read_records(table, columns, data.hold or "zoh", self.notes):
+                name = (
+                    f"{table.path.name}, {record.name}"
+                    if columns.group and len(data.path or ()) > 1
+                    else record.name
+                )
+                self.identify(record.times, record.outputs, record.inputs)
+                records.append(replace(record, name=name))
+        assert columns is not None
+        check_fittable(records, columns, LEAST_ROWS, "the data")
+        if empty := [record.name for record in records if not len(record.measured)]:
+            self.notes.append(
+                f"Left out {len(empty)} records without any output, the first being {empty[0]}."
+            )
+        return columns, [record for record in records if len(record.measured)]
+
+    def _describe_data(self, columns: Columns) -> None:
+        """Note what may surprise, and keep the inputs' range for `predict`."""
+        inputs, outputs = (
+            np.concatenate([getattr(own, name) for own in self.split.train]) for name in ("inputs", "outputs")
+        )
+        self.blueprint.facts["ranges"] = np.column_stack([inputs.min(0), inputs.max(0)]).tolist()
+        for name, values in zip((*columns.outputs, *columns.inputs), (*outputs.T, *inputs.T), strict=True):
+            if np.nanmin(values) == np.nanmax(values):
+                self.notes.append(
+                    f"'{name}' is constant in the training rows, so nothing is learnt about its changes."
+                )
+        if len(self.tracks.each) > len(self.split.train):
+            self.notes.append(
+                "The data have gaps too long to simulate across in training; each starts a new stretch."
+            )
+        changes = np.abs(np.diff(self.tracks.inputs, axis=0))
+        if self.settings.data.hold is None and changes.size and np.median(changes, axis=0).max() > 0.1:
+            self.notes.append(
+                "The inputs change fast and were held between rows (data.hold=zoh). If they are samples of a smooth "
+                "signal, data.hold=cubic fits better."
+            )
+
+    def _first_model(self) -> SeriesModel:
+        blueprint, latent = self.blueprint, self.blueprint.latents()[0]
+        if blueprint.is_physical:
+            units, outputs = blueprint.units, len(blueprint.columns.outputs)
+            units.output_centres += [0.0] * latent
+            units.output_scales += [1.0] * latent
+            field = blueprint.model(latent).new_member().to(blueprint.like).field
+            assert isinstance(field, Physical)
+            field.neural = None
+            units.output_scales[outputs:] = hidden_scales(field, self.tracks)
+        return blueprint.model(latent)
+
+    def _optimizer(self) -> str:
+        count = sum(map(torch.numel, trainable(self.model)))
+        if not count:
+            raise InputError("The field has no parameters to fit. Declare them as nn.Parameter.")
+        optimizer = self.optimizer("gauss_newton" if count <= MOST_WEIGHTS // 2 else "lbfgs", "lbfgs")
+        if optimizer == "gauss_newton" and count > MOST_WEIGHTS:
+            raise InputError(
+                f"optimizer=gauss_newton fits a series with at most {MOST_WEIGHTS:,} weights, not {count:,}. Use a "
+                "smaller field, or optimizer=lbfgs or adam."
+            )
+        return optimizer
+
+    def _last_rung(self) -> Rung:
+        rung = self.choice.rungs[-1]
+        return rung._replace(length=min(rung.length * self.search.sample.stride, 4096))
+
+    def _train(self, learner: Learner, choice: Choice) -> Stages:
+        """The chosen rungs on the sample, and the last of them again on all rows."""
+        search, blueprint, whole = self.search, self.blueprint, len(self.split.train) > 2
+        for rung in choice.rungs:
+            yield from learner.climb(rung, search.regime)
+        learner.member.learn_prior(learner.states, learner.tracks, learner.variance, search.sample.whole)
+        if self.is_sampled:
+            rung, lengths = self._last_rung(), self.model.lengths
+            learner.states = learner.member.estimate(self.tracks, lengths, self.model.estimating(), steps=2)
+            learner.tracks = self.tracks
+            regime = search.regime._replace(numerics=blueprint.numerics, rows=blueprint.pace.rows)
+            yield from learner.climb(rung, regime, TUNE.get("effort", 0.5))
+            learner.member.learn_prior(learner.states, self.tracks, learner.variance, whole)
+
+    def _survivors(self, learners: list[Learner]) -> list[Learner]:
+        """Best first, without those that diverged or fit far worse than most."""
+        sound = sorted((own for own in learners if own.error is None), key=lambda own: own.variance)
+        kept = [own for own in sound if own.variance <= 9 * sound[(len(sound) - 1) // 2].variance + 1e-6]
+        if kept and len(kept) < len(learners):
+            self.notes.append(
+                f"Dropped {len(learners) - len(kept)} of {len(learners)} members, which failed to fit."
+            )
+        return kept
+
+    def _assemble(self, learners: list[Learner]) -> None:
+        self.model = self.blueprint.model(self.choice.latent, self.choice.hidden)
+        self.model.members = nn.ModuleList(learner.member for learner in learners)
+        self.model.error = self.tensor(self.choice.squares**0.5)
