@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from relode.ode.sensitivity import Sensitivity
     from relode.ode.solve import solve
     from relode.ode.solvers import Adaptive, FixedStep, Stats
+    from relode.relu.polynomial import polynomial_net
+    from relode.relu.products import square_net
+    from relode.relu.tents import bump_net
+    from relode.training.checkpoints import load
 
 _HOMES = {
     "errors": ["InputError", "RelodeError", "SolveError"],
@@ -20,9 +24,29 @@ _HOMES = {
     "ode.sensitivity": ["Sensitivity"],
     "ode.solve": ["solve"],
     "ode.solvers": ["Adaptive", "FixedStep", "Stats"],
+    "relu.polynomial": ["polynomial_net"],
+    "relu.products": ["square_net"],
+    "relu.tents": ["bump_net"],
+    "training.checkpoints": ["load"],
 }
 __all__ = [
     "Adaptive",
+    "AntisymmetricField",
+    "ConvField",
+    "FixedStep",
+    "HamiltonianField",
+    "InputError",
+    "LayerField",
+    "MLPField",
+    "RelodeError",
+    "Sensitivity",
+    "SolveError",
+    "Stats",
+    "bump_net",
+    "load",
+    "polynomial_net",
+    "solve",
+    "square_net",
 ]
 
 

@@ -24,7 +24,9 @@ def options(group: str) -> dict[str, list[str]]:
     found = {}
     for path in sorted((FOLDER / group).glob("*.yaml")):
         content = yaml.safe_load(path.read_text(encoding="utf-8"))
-        found[path.stem] = [key for key in (*content.get(group, content), *_root().get(group, ())) if key != "kind"]
+        found[path.stem] = [
+            key for key in (*content.get(group, content), *_root().get(group, ())) if key != "kind"
+        ]
     return found
 
 
@@ -32,15 +34,21 @@ def unknown_key(key: str, chosen: str | None = None) -> InputError:
     """The error for a key that the `chosen` option of its group, or any, lacks."""
     group, _, name = key.partition(".")
     if group == "trainer":
-        return InputError(f"'{key}' is not a setting that relode passes to Lightning. {suggest(name, _root()[group])}")
+        return InputError(
+            f"'{key}' is not a setting that relode passes to Lightning. {suggest(name, _root()[group])}"
+        )
     if group not in GROUPS:
         homes = [f"{other}.{key}" for other in GROUPS if any(key in keys for keys in options(other).values())]
         hint = f"Did you mean '{homes[0]}'?" if homes else suggest(group, dict.fromkeys([*GROUPS, *_root()]))
         return InputError(f"'{key}' is not a setting. {hint}")
     if owners := [option for option, keys in options(group).items() if name in keys and option != "auto"]:
         subject = f"{group}={chosen}" if chosen else "this run"
-        return InputError(f"'{key}' does not apply to {subject}. It belongs to {group}={' or '.join(owners)}.")
-    names = options(group).get(chosen or "") or {key: None for keys in options(group).values() for key in keys}
+        return InputError(
+            f"'{key}' does not apply to {subject}. It belongs to {group}={' or '.join(owners)}."
+        )
+    names = options(group).get(chosen or "") or {
+        key: None for keys in options(group).values() for key in keys
+    }
     return InputError(f"'{key}' is not a setting. {suggest(key, (f'{group}.{other}' for other in names))}")
 
 

@@ -35,7 +35,9 @@ def _within(settings: Settings, group: str, *names: str) -> dict[str, object]:
 def _check_data(settings: Settings) -> None:
     data = settings.data
     if data.kind not in ("table", "series"):
-        _refuse(_within(settings, "data", *data.reading()), f"data={data.kind}", "It is for data=table or series.")
+        _refuse(
+            _within(settings, "data", *data.reading()), f"data={data.kind}", "It is for data=table or series."
+        )
     if data.kind in FILES and data.path is None:
         raise InputError(f"data={data.kind} needs a file. Name it with data.path=FILE.")
     if data.kind != "series" and len(data.path or ()) > 1:
@@ -61,7 +63,9 @@ def _check_relu(settings: Settings) -> None:
     }
     _refuse({key: True for key in chosen if chosen[key]}, subject, "It solves no ODE; model=resnet does.")
     if settings.model.kind != "width3" and settings.optimizer.kind != "none":
-        raise InputError(f"{subject} is set by hand and takes no optimizer. model=width3 is the trainable net.")
+        raise InputError(
+            f"{subject} is set by hand and takes no optimizer. model=width3 is the trainable net."
+        )
 
 
 def _check_resnet(settings: Settings) -> None:
@@ -83,9 +87,29 @@ def _check_resnet(settings: Settings) -> None:
             _refuse(unused, f"data={data}", "The data fix the state and the time span.")
     if settings.model.blocks and settings.field.width and field != "custom":
         raise InputError("Give either model.blocks, the widths of all blocks, or field.width, not both.")
+    if settings.model.skip is False:
+        _check_classical(settings)
     if field == "custom":
         unused = _within(settings, "model", "blocks", "smoothness", "levels")
         _refuse(unused, "a field of your own", "It needs a built-in field.")
+
+
+def _check_classical(settings: Settings) -> None:
+    subject, remedy = "model.skip=false", "A classical network has solver.steps plain layers, and is no ODE."
+    usual = {"field": ("layer", "conv"), "solver": ("euler",), "gradient": ("direct",)}
+    kinds = {group: getattr(settings, group).kind for group in usual}
+    _refuse(
+        {f"{group}={kind}": True for group, kind in kinds.items() if kind not in usual[group]},
+        subject,
+        remedy,
+    )
+    unused = _within(settings, "field", "nodes", "horizon", "control") | _within(
+        settings, "solver", "max_step"
+    )
+    unused |= _within(settings, "model", "levels", "smoothness") | {
+        "backend=fused": settings.backend == "fused" or None
+    }
+    _refuse(unused, subject, remedy)
 
 
 def _check_numerics(settings: Settings) -> None:

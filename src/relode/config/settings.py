@@ -173,14 +173,17 @@ class Settings(Group):
     model: ModelSettings
     trainer: TrainerSettings = TrainerSettings()
 
-    def plain(self) -> dict[str, Any]:
-        """What was set, as plain containers from which the same settings can be read again."""
-        return self.model_dump(exclude_none=True, exclude_unset=True)
+    def stored(self) -> dict[str, Any]:
+        """What a run keeps: the settings that were made, laid out as in conf/, but no trust or resumption."""
+        stored = self.model_dump(exclude_none=True, exclude_unset=True, exclude={"trust", "resume"})
+        if self.field.kind == "custom":
+            stored["field"] = {"_target_": self.field.target, **self.field.arguments}
+        return stored
 
     def flat(self) -> dict[str, Any]:
-        """`plain` under the keys of the command line, such as "solver" and "solver.steps"."""
+        """`stored` under the keys of the command line, such as "solver" and "solver.steps"."""
         flat: dict[str, Any] = {}
-        for key, value in self.plain().items():
-            members = value | value.pop("arguments", {}) if isinstance(value, dict) else {"kind": value}
+        for key, value in self.stored().items():
+            members = value if isinstance(value, dict) else {"kind": value}
             flat |= {key if name == "kind" else f"{key}.{name}": member for name, member in members.items()}
-        return {key: value for key, value in flat.items() if value != {}}
+        return flat

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from relode.data.files.writing import replacing
 from relode.errors import InputError
+from relode.storage import replacing
 
 MAX_VALUES = 100_000_000
 MAX_MASK_CLASSES = 64

@@ -44,7 +44,12 @@ class CrossEntropy:
         own, later, from_here = chances[:, :-1], from_here[:, 1:], from_here[:, :-1]
         classes = torch.arange(outputs.shape[1], device=outputs.device)
         choices = classes[:-1, None]
-        directions = (classes == choices).to(outputs) - (classes > choices) * chances[:, None] / later[..., None]
-        slopes = torch.where(targets[:, None] == choices.T, -later, own * (targets[:, None] > choices.T)) / from_here
+        directions = (classes == choices).to(outputs) - (classes > choices) * chances[:, None] / later[
+            ..., None
+        ]
+        slopes = (
+            torch.where(targets[:, None] == choices.T, -later, own * (targets[:, None] > choices.T))
+            / from_here
+        )
         roots = (own * later / from_here / 2).sqrt()
         return roots[..., None] * directions, slopes / (2 * roots)

@@ -70,12 +70,16 @@ class Fit(Objective):
         targets = self.targets.flatten() if outputs.ndim > 2 else self.targets
         return self.criterion.whitened(outputs.movedim(1, -1).flatten(0, -2), targets)
 
-    def _blocks(self, basis: Tensor | None, residuals: Tensor, columns: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def _blocks(
+        self, basis: Tensor | None, residuals: Tensor, columns: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         scale, count = self.targets.numel() ** -0.5, residuals.shape[1]
         if basis is None:
             basis = torch.eye(count).to(residuals).expand(len(residuals), -1, -1)
         size = max(BLOCK // columns, 32)
-        for inputs, own_basis, own in zip(*(x.split(size) for x in (self.inputs, basis, residuals)), strict=True):
+        for inputs, own_basis, own in zip(
+            *(x.split(size) for x in (self.inputs, basis, residuals)), strict=True
+        ):
             _, pull = linearised(self.network, inputs)
             for row in range(count):
                 yield torch.cat(pull(scale * own_basis[:, row])[1], 1), scale * own[:, row]
@@ -84,7 +88,9 @@ class Fit(Objective):
         weights = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
         def evaluate(*values: Tensor) -> Tensor:
-            outputs = torch.func.functional_call(self.network, dict(zip(weights, values, strict=True)), self.inputs)
+            outputs = torch.func.functional_call(
+                self.network, dict(zip(weights, values, strict=True)), self.inputs
+            )
             return outputs.movedim(1, -1).flatten(0, -2)
 
         # Trial steps overwrite the parameters, so the products are taken at a copy.

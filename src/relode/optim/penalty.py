@@ -58,7 +58,9 @@ class Penalty:
     def times(self, vector: Tensor) -> Tensor:
         if self._diagonal is not None:
             return self._diagonal * vector
-        parts = [(gram @ part if gram.ndim else gram * part).flatten(-2) for gram, part in self._parts(vector)]
+        parts = [
+            (gram @ part if gram.ndim else gram * part).flatten(-2) for gram, part in self._parts(vector)
+        ]
         return torch.cat(parts, -1)
 
     def solve(self, vectors: Tensor, damping: float) -> Tensor:
@@ -78,7 +80,9 @@ class Penalty:
         if self._diagonal is not None:
             return torch.diag(self._diagonal)
         like = self.parameters[0]
-        return self.times(torch.eye(sum(map(torch.numel, self.parameters)), dtype=like.dtype, device=like.device))
+        return self.times(
+            torch.eye(sum(map(torch.numel, self.parameters)), dtype=like.dtype, device=like.device)
+        )
 
     @cached_property
     def _diagonal(self) -> Tensor | None:

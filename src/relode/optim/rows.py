@@ -27,7 +27,9 @@ def linearised(layer: nn.Module, inputs: Tensor) -> tuple[Tensor, Pull]:
     weights = {name: weight.detach() for name, weight in layer.named_parameters() if weight.requires_grad}
 
     def pull_one(sample: Tensor, cotangent: Tensor) -> tuple[Tensor, list[Tensor]]:
-        _, pull, *_ = torch.func.vjp(lambda x, own: torch.func.functional_call(layer, own, x[None])[0], sample, weights)
+        _, pull, *_ = torch.func.vjp(
+            lambda x, own: torch.func.functional_call(layer, own, x[None])[0], sample, weights
+        )
         before, gradients = pull(cotangent)
         return before, [gradient.reshape(-1) for gradient in gradients.values()]
 

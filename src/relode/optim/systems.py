@@ -55,7 +55,9 @@ class Dual:
 class Iterative:
     """Conjugate gradients, given Jᵀr and `product`, v ↦ JᵀJv. Stopping early only adds to the damping."""
 
-    def __init__(self, loss: float, slope: Tensor, product: Callable[[Tensor], Tensor], penalty: Penalty) -> None:
+    def __init__(
+        self, loss: float, slope: Tensor, product: Callable[[Tensor], Tensor], penalty: Penalty
+    ) -> None:
         self.loss, self.product, self.penalty = loss, product, penalty
         self.gradient = slope + penalty.gradient()
         # Hutchinson's estimate of the mean diagonal entry.

@@ -57,6 +57,10 @@ class Task:
         """Called after `score`."""
         raise NotImplementedError
 
+    def tables(self) -> dict[str, dict[str, Any]]:
+        """Further files for the run's folder: the columns of each, by its name."""
+        return {}
+
     def tensor(self, values: Any) -> Tensor:
         values = torch.as_tensor(values, device=self.device)
         return values.to(self.dtype) if values.is_floating_point() else values
@@ -78,7 +82,9 @@ class Task:
         if settings.optimizer.lr or settings.trainer.gradient_clip_val:
             return "adam"
         alone = (settings.trainer.devices or 1) == 1
-        return first_order if best == "gauss_newton" and not (alone and allows_gauss_newton(settings)) else best
+        return (
+            first_order if best == "gauss_newton" and not (alone and allows_gauss_newton(settings)) else best
+        )
 
     def refined(self, score: Callable[[], Metrics], key: str, floor: float = 0.0) -> Metrics:
         """`score()`, and beside it the same under a much finer solver, with a warning if they disagree on `key`.
@@ -99,7 +105,9 @@ class Task:
         metrics |= {f"refined/{name}": value for name, value in finer.items()}
         metrics["refined/agrees"] = math.isfinite(after) and not worse
         if not metrics["refined/agrees"]:
-            remedy = "tighter tolerances" if self.settings.solver.adaptive else "more solver.steps, or solver=rk4"
+            remedy = (
+                "tighter tolerances" if self.settings.solver.adaptive else "more solver.steps, or solver=rk4"
+            )
             metrics["refined/warning"] = (
                 f"Under a much finer solver {key} goes from {before:.4g} to {after:.4g}: the model has overfitted "
                 f"its discretisation, and holds for this solver only. For a true ODE, train with {remedy}."

@@ -1,10 +1,8 @@
 """Tables written whole or not at all, and safe to open in a spreadsheet."""
 
 import csv
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import pyarrow.parquet as pq
 
 from relode.data.files.cells import PLAIN, matches, spells
 from relode.errors import InputError
+from relode.storage import replacing
 
 PARQUET = {".parquet", ".pq"}
 OTHER_FORMATS = {
@@ -36,21 +35,6 @@ def restore_formulas(cells: pa.Array) -> pa.Array:
         return cells
     guarded = matches(cells, "'" + _FORMULA) & ~matches(cells, "'" + PLAIN)
     return pc.if_else(pa.array(guarded), pc.utf8_slice_codeunits(cells, 1), cells)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A sibling of `path` to write to, which takes its place only if the block succeeds."""
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield partial
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from None
 
 
 def _cell(value: Any) -> Any:

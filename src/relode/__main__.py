@@ -1,0 +1,5 @@
+import sys
+
+from relode.cli import main
+
+sys.exit(main())

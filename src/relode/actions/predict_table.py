@@ -1,0 +1,39 @@
+"""Predictions for each row of a table."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from relode.config.settings import Settings
+from relode.data.files import ReadOptions, read_table, write_table
+from relode.data.table import read_inputs
+from relode.errors import InputError
+from relode.models.predictors import Predictor, TablePredictor
+
+# An input this many deviations from its training mean is probably in other units.
+FAR = 20
+
+
+def predict(model: TablePredictor, settings: Settings, stored: Settings) -> list[str]:
+    table, notes = read_table(str(settings.input), ReadOptions(**settings.data.reading())), []  # type: ignore[var-annotated]
+    inputs = torch.from_numpy(read_inputs(table, model.inputs, model.categories, model.dates, notes))
+    if len(far := np.flatnonzero(model.scaled(inputs).abs().amax(1) > FAR)):
+        notes.append(
+            f"{len(far)} row(s), first {table.where(far[0])}, have an input over {FAR} deviations from its training "
+            "mean, where the model only extrapolates. Check the units."
+        )
+    write_table(str(settings.output), predictions(model, inputs))
+    return table.notes + notes
+
+
+def predictions(model: Predictor, inputs: torch.Tensor) -> dict[str, Any]:
+    """The targets' columns, and for classes their probabilities."""
+    outputs = model.in_chunks(inputs)
+    if not outputs.isfinite().all():
+        row = int((~outputs.isfinite()).any(1).nonzero()[0]) + 1
+        raise InputError(f"The prediction for row {row} is not finite. Check the size of its inputs.")
+    if model.classes is None:
+        return dict(zip(model.targets, outputs.T.numpy(), strict=True))
+    chances = {f"p_{name}": p for name, p in zip(model.classes, outputs.softmax(1).T.numpy(), strict=True)}
+    return {model.targets[0]: [model.classes[index] for index in outputs.argmax(1).tolist()], **chances}

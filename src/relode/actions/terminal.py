@@ -1,0 +1,35 @@
+"""What a finished run prints."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+UNSHOWN = ("status", "versions/", "data/hash", "refined/agrees")
+
+
+def printable(value: object) -> str:
+    """Users' text must not reach the terminal as control codes."""
+    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def show_notes(notes: list[str]) -> None:
+    for note in dict.fromkeys(notes):
+        print(
+            textwrap.fill(
+                printable(note), 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+            )
+        )
+
+
+def show_results(metrics: dict[str, Any], notes: list[str], folder: Path) -> None:
+    sentences = {key: text for key, text in metrics.items() if key.endswith(("verdict", "warning"))}
+    rows = {
+        printable(key): x
+        for key, x in metrics.items()
+        if not key.startswith(UNSHOWN) and key not in sentences
+    }
+    width = max(map(len, rows), default=0)
+    print("", *(f"  {key:<{width}}  {printable(value)}" for key, value in rows.items()), "", sep="\n")
+    show_notes(notes + [f"{key.rpartition('/')[2].capitalize()}: {text}" for key, text in sentences.items()])
+    print(f"Results, figures and TensorBoard logs are in {folder}", flush=True)

@@ -1,0 +1,153 @@
+"""ResNets with the scaling, names and classes that put them in the data's own units."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relode.errors import InputError
+from relode.models.base import Model
+from relode.models.numerics import Numerics
+from relode.models.resnet import ResNet
+
+# State entries that are evaluated at once.
+CHUNK = 2**20
+
+
+class Predictor(Model):
+    """Gives a logit for each of `classes` or, if that is None, a value for each of `targets`."""
+
+    mean: Tensor
+    deviation: Tensor
+    target_mean: Tensor
+    target_deviation: Tensor
+
+    def __init__(
+        self, features: int, targets: list[str], classes: list[str] | None, network: dict, solver: dict
+    ) -> None:
+        super().__init__()
+        self.targets, self.classes, self.layout = targets, classes, network
+        self.numerics: Numerics = Numerics.from_spec(solver)
+        self.network = ResNet(features, len(classes or targets), numerics=self.numerics, **network)
+        for name, size in (("", features), ("target_", len(classes or targets))):
+            self.register_buffer(f"{name}mean", torch.zeros(size))
+            self.register_buffer(f"{name}deviation", torch.ones(size))
+
+    def spec(self) -> dict[str, Any]:
+        return {
+            "targets": self.targets,
+            "classes": self.classes,
+            "network": self.layout,
+            "solver": self.numerics.spec,
+        }
+
+    def scaled(self, inputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def learn_scaling(self, inputs: Tensor, targets: Tensor) -> None:
+        if self.classes is None:
+            self.target_mean, self.target_deviation = targets.mean(0), _deviation(targets)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.network(self.scaled(inputs.to(self.mean.dtype)))
+        return outputs if self.classes else outputs * self.target_deviation + self.target_mean
+
+    @torch.no_grad()
+    def in_chunks(self, inputs: Tensor) -> Tensor:
+        entries = max(self.layout["widths"]) * inputs.shape[2:].numel()
+        return torch.cat([self(chunk) for chunk in inputs.split(max(CHUNK // entries, 1))])
+
+
+def _deviation(values: Tensor) -> Tensor:
+    """Of each column, and 1 for a constant one."""
+    deviation = values.std(0, correction=0)
+    return torch.where(deviation > 16 * torch.finfo(values.dtype).eps * values.abs().amax(0), deviation, 1.0)
+
+
+class TablePredictor(Predictor):
+    """Takes (n, len(inputs)): numbers as they are, a category as its index in `categories[name]`, NaN if missing.
+
+    A missing number becomes the training mean, and a missing or unknown category none of the known ones. A column
+    in `gaps` had missing cells in training, and has a feature that marks them. `dates` are seconds since 1970.
+    """
+
+    kind = "table"
+
+    def __init__(
+        self,
+        inputs: list[str],
+        categories: list[list[str] | None],
+        gaps: list[str],
+        dates: list[str],
+        **rest: Any,
+    ) -> None:
+        numeric = [index for index, levels in enumerate(categories) if levels is None]
+        coded = [
+            (index, code) for index, levels in enumerate(categories) for code in range(len(levels or ()))
+        ]
+        super().__init__(len(numeric) + len(coded) + len(gaps), **rest)
+        self.inputs, self.gaps, self.dates = inputs, gaps, dates
+        self.categories = {
+            name: levels for name, levels in zip(inputs, categories, strict=True) if levels is not None
+        }
+        self._numeric, self._marked = numeric, [inputs.index(name) for name in gaps]
+        self._coded, self._codes = [index for index, _ in coded], [code for _, code in coded]
+
+    def spec(self) -> dict[str, Any]:
+        categories = [self.categories.get(name) for name in self.inputs]
+        return super().spec() | {
+            "inputs": self.inputs,
+            "categories": categories,
+            "gaps": self.gaps,
+            "dates": self.dates,
+        }
+
+    def learn_scaling(self, inputs: Tensor, targets: Tensor) -> None:
+        super().learn_scaling(inputs, targets)
+        features = self._features(inputs)
+        self.mean = features.nanmean(0)
+        # A mark keeps its unit size: scaled by its deviation, a rare one would dwarf the numbers.
+        count = len(self._numeric)
+        self.deviation[:count] = _deviation(torch.where(features.isnan(), self.mean, features)[:, :count])
+
+    def scaled(self, inputs: Tensor) -> Tensor:
+        if inputs.ndim != 2 or inputs.shape[1] != len(self.inputs):
+            raise InputError(f"The model takes the shape (n, {len(self.inputs)}), not {tuple(inputs.shape)}.")
+        features = (self._features(inputs) - self.mean) / self.deviation
+        return torch.where(features.isnan(), torch.zeros_like(features), features)
+
+    def _features(self, inputs: Tensor) -> Tensor:
+        if not self._coded and not self._marked:
+            return inputs
+        parts = [inputs[:, self._numeric]] if self._numeric else []
+        if self._coded:
+            parts.append((inputs[:, self._coded] == inputs.new_tensor(self._codes)).to(inputs.dtype))
+        if self._marked:
+            parts.append(inputs[:, self._marked].isnan().to(inputs.dtype))
+        return torch.cat(parts, 1)
+
+
+class ImagePredictor(Predictor):
+    """Takes pictures (n, channels, rows, columns) in their files' own values. A segmenter takes any size."""
+
+    kind = "images"
+
+    def __init__(self, channels: int, **rest: Any) -> None:
+        super().__init__(channels, **rest)
+        self.channels = channels
+
+    def spec(self) -> dict[str, Any]:
+        return super().spec() | {"channels": self.channels}
+
+    def learn_scaling(self, inputs: Tensor, targets: Tensor) -> None:
+        pixels = inputs.movedim(1, -1).flatten(0, -2)
+        self.mean, self.deviation = pixels.mean(0), _deviation(pixels)
+
+    def scaled(self, inputs: Tensor) -> Tensor:
+        size = inputs.shape[2:] if self.network.per_pixel else self.layout["size"]
+        if inputs.ndim != 4 or tuple(inputs.shape[1:]) != (self.channels, *size):
+            raise InputError(
+                f"The model takes pictures of {self.channels} channel(s) and {' × '.join(map(str, size))} pixels, "
+                f"not the shape {tuple(inputs.shape[1:])}. Convert or resize them."
+            )
+        return (inputs - self.mean[:, None, None]) / self.deviation[:, None, None]

@@ -1,0 +1,104 @@
+"""model.ckpt and last.ckpt: tensors and plain containers, under a format version."""
+
+import io
+import platform
+import warnings
+from functools import cache
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from relode.errors import InputError
+from relode.models.base import Model, rebuild
+from relode.storage import write_bytes
+from relode.training.folder import CONFIG, LAST, MODEL
+from relode.training.trust import check_trusted
+
+FORMAT = 1
+
+
+@cache
+def versions() -> dict[str, str]:
+    libraries = (
+        "relode",
+        "torch",
+        "pytorch-lightning",
+        "hydra-core",
+        "torchdiffeq",
+        "numba",
+        "numpy",
+        "scipy",
+    )
+    return {"python": platform.python_version()} | {name: version(name) for name in libraries}
+
+
+def write_checkpoint(path: Path, model: Model, config: dict[str, Any], **more: Any) -> None:
+    state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    content = {
+        "format": FORMAT,
+        "versions": versions(),
+        "config": config,
+        "kind": model.kind,
+        "spec": model.spec(),
+    }
+    buffer = io.BytesIO()
+    torch.save(content | {"state": state} | more, buffer)
+    write_bytes(path, buffer.getbuffer())
+
+
+def read_checkpoint(path: Path, trust: bool) -> dict[str, Any]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError:
+        raise InputError(f"Cannot read {path}: permission denied.") from None
+    except Exception:
+        raise InputError(
+            f"{path} is truncated or damaged, or holds more than tensors and plain containers. Copy it again."
+        ) from None
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise InputError(f"{path} is not a relode checkpoint.")
+    if content["format"] > FORMAT:
+        raise InputError(
+            f"{path} has format version {content['format']}, newer than this release's {FORMAT}. Upgrade relode."
+        )
+    if missing := {"config", "kind", "spec", "state"} - content.keys():
+        raise InputError(f"{path} is damaged: it lacks its {', '.join(sorted(missing))}.")
+    check_trusted(content["config"], path, trust)
+    # Class and column names are text, whatever they look like.
+    check_trusted(content["spec"], path, trust, interpolations=False)
+    return content
+
+
+def read_model(run: str | PathLike[str], trust: bool) -> tuple[Model, dict[str, Any]]:
+    """The model in a run's folder or a checkpoint file, and the config that it was made with."""
+    path = Path(run).expanduser()
+    if not path.exists():
+        raise InputError(f"There is no run at {path}. Name a run's folder, or its {MODEL}.")
+    if path.is_dir() and not (path / MODEL).exists():
+        if (path / CONFIG).exists() and (path / LAST).exists():
+            raise InputError(f"The run in {path} has no {MODEL} yet. Finish it with resume={path}.")
+        raise InputError(f"{path} holds no {MODEL}. Name the folder of one trained run.")
+    path = path / MODEL if path.is_dir() else path
+    content = read_checkpoint(path, trust)
+    try:
+        with torch.random.fork_rng([]):
+            model = rebuild(content["kind"], content["spec"])
+        # Casting first keeps the stored digits, whatever the default dtype.
+        dtype = next(tensor.dtype for tensor in content["state"].values() if tensor.is_floating_point())
+        model.to(dtype).load_state_dict(content["state"])
+    except (TypeError, KeyError, RuntimeError, AttributeError, StopIteration) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"The weights in {path} do not fit the model that it describes: {cause}") from None
+    return model.eval(), content["config"]
+
+
+def load(run: str | PathLike[str], *, trust: bool = False) -> torch.nn.Module:
+    """The model of a run's folder, on the CPU and in the data's own units.
+
+    Nothing in the file is executed. A run with a field of a user's own needs `trust=True` to import it.
+    """
+    return read_model(run, trust)[0]

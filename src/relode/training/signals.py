@@ -1,0 +1,51 @@
+"""Ctrl-C and SIGTERM. In training they wait for the end of the step, where the state can be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Interrupted(BaseException):
+    """Not an Exception, so that nothing swallows it on the way."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.waiting = False
+
+    @contextmanager
+    def caught(self) -> Iterator["Signals"]:
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
+        before = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield self
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        self.waiting = True
+        try:
+            yield
+        finally:
+            self.waiting = False
+
+    def check(self) -> None:
+        if self.received is not None:
+            raise Interrupted(self.received)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        insists = self.received == number == signal.SIGINT
+        self.received = number
+        if insists or not self.waiting:
+            self.check()

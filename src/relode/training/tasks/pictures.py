@@ -1,0 +1,85 @@
+"""Classification and segmentation of pictures, generated or a user's own."""
+
+import math
+
+import numpy as np
+import torch
+
+from relode.config.settings import Settings
+from relode.data.images import read_images, shapes
+from relode.data.samples import Samples, held_out
+from relode.errors import InputError
+from relode.figures import learning
+from relode.models.predictors import ImagePredictor
+from relode.training.scores import confusion, overlap
+from relode.training.task import Figures, Metrics
+from relode.training.tasks.supervised import Preset, SupervisedTask
+
+MOST_SHAPES = 50_000
+TEST_SHAPES = 256
+# The default training sees about this many pixels, which takes a few minutes.
+PIXELS = 2e7
+
+
+class PicturesTask(SupervisedTask):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        data, rng = settings.data, np.random.default_rng(settings.seed)
+        if data.path:
+            images = read_images(data.path[0])
+            assert images.targets is not None
+            samples, is_test = (
+                Samples(images.pixels, images.targets),
+                held_out(images.targets, data.test_fraction or 0, rng),
+            )
+        else:
+            if (count := data.points or 0) > MOST_SHAPES:
+                raise InputError(f"data.points={count} is past the limit of {MOST_SHAPES:,} pictures.")
+            images, is_test = shapes(TEST_SHAPES + count, rng), np.arange(TEST_SHAPES + count) < TEST_SHAPES
+            assert images.targets is not None
+            samples = Samples(images.pixels, images.targets)
+            if data.task == "classification":
+                present = [(images.targets == index).any((1, 2)) for index in (1, 2)]
+                samples = Samples(images.pixels, present[0] + 2 * present[1] - 1)
+                images.classes = ["discs", "rectangles", "both"]
+        self.notes += images.notes
+        spec = {"channels": images.pixels.shape[1], "targets": ["class"], "classes": images.classes}
+        train = samples.take(~is_test)
+        self.prepare(ImagePredictor, spec, train, samples.take(is_test), _preset(train))
+
+    def score(self) -> Metrics:
+        metrics = super().score()
+        if self.settings.data.kind == "shapes" and self.model.network.per_pixel:
+            cut = max(np.linspace(0, 3, 61), key=lambda cut: _threshold_overlap(cut, *self.train))
+            metrics["threshold/test/iou"] = _threshold_overlap(cut, *self.test)
+        return metrics
+
+    def figures(self) -> Figures:
+        pixels, truth = (x[:6].cpu().numpy() for x in (self.test if self.shown == "test" else self.train))
+        predicted = self.outputs[self.shown][:6].argmax(1).cpu().numpy()
+        if not self.model.network.per_pixel:
+            return super().figures()
+        return super().figures() | {
+            "masks": learning.masks(pixels, truth, predicted, self.model.classes or [])
+        }
+
+
+def _threshold_overlap(cut: float, pixels: torch.Tensor, masks: torch.Tensor) -> float:
+    """The IoU of calling a pixel a disc above `cut`, and a rectangle below −`cut`."""
+    values = pixels[:1024, 0]
+    return overlap(confusion((values > cut) + 2 * (values < -cut), masks[:1024], 3))
+
+
+def _preset(train: Samples) -> Preset:
+    count, _, rows, columns = train.inputs.shape
+    epochs = min(max(round(PIXELS / (count * rows * columns)), 5), max(40, 20_000 // count))
+    if train.targets.ndim == 3:
+        size = min(max(2**13 // (rows * columns), 1), count)
+        return Preset((8,), 8, 4.0, "relu", optimizer="adam", lr=0.01, batch_size=size, epochs=epochs)
+    # Blocks halve the resolution until about four pixels a side are left.
+    blocks = min(max(round(math.log2(min(rows, columns) / 4)), 0) + 1, 5)
+    widths = (16, 32) if blocks <= 2 else (8, 16, 32, 32, 32)[:blocks]
+    size = min(max(2**16 // (rows * columns), 4), 32, count)
+    return Preset(
+        widths, 2, 1.0, "relu", decay=1e-4, optimizer="adam", lr=0.005, batch_size=size, epochs=epochs
+    )

@@ -1,0 +1,134 @@
+"""Classification and regression on a user's table, with the weight decay chosen by cross-validation."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relode.config.settings import Settings
+from relode.data.files import ReadOptions, read_table
+from relode.data.samples import Samples, held_out, shuffled_ranks
+from relode.data.table import choose_columns, read_inputs, read_targets
+from relode.errors import InputError
+from relode.models.predictors import Predictor, TablePredictor
+from relode.training.scores import scores
+from relode.training.stage import Stages
+from relode.training.task import Metrics
+from relode.training.tasks.supervised import Preset, SupervisedTask
+
+LEAST_ROWS = 10
+# Tried from the strongest, each divided by the number of rows.
+DECAYS = (10.0, 3.0, 1.0, 0.3, 0.1, 0.01, 0.001)
+FOLDS = 4
+# Validation stops taking further folds at this many rows.
+ENOUGH_TO_VALIDATE = 400
+MOST_IN_ONE_BATCH = 50_000
+
+
+class TableTask(SupervisedTask):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        data, rng = settings.data, np.random.default_rng(settings.seed)
+        assert data.path and data.target
+        table = read_table(data.path[0], ReadOptions(**data.reading()))
+        targets = read_targets(table, data.target, data.task, self.notes)
+        rows = np.flatnonzero(~np.isnan(targets.values).any(1))
+        if skipped := len(table) - len(rows):
+            first = table.where(int(np.isnan(targets.values).any(1).argmax()))
+            self.notes.append(f"Left out {skipped} row(s) without a target, first {first}.")
+        values = targets.values[rows, 0].astype(np.int64) if targets.classes else targets.values[rows]
+        is_test = held_out(values, data.test_fraction or 0, rng) if len(rows) else np.zeros(0, bool)
+        if (count := int((~is_test).sum())) < LEAST_ROWS:
+            raise InputError(
+                f"{table.path.name} leaves {count} row(s) to train on; at least {LEAST_ROWS} are needed."
+            )
+        if (values[~is_test] == values[~is_test][0]).all():
+            raise InputError(f"The target '{targets.names[0]}' is constant, so there is nothing to learn.")
+        columns = choose_columns(table, data.inputs, targets.names, rows[~is_test], self.notes)
+        categories = dict(zip(columns.inputs, columns.categories, strict=True))
+        samples = Samples(
+            read_inputs(table, columns.inputs, categories, columns.dates, self.notes)[rows], values
+        )
+        self.notes[:0] = table.notes
+        self.parts = np.full(len(table), "unused", dtype=object)
+        self.parts[rows] = np.where(is_test, "test", "train")
+        features = sum(len(levels or "x") for levels in columns.categories) + len(columns.gaps)
+        spec = vars(columns) | {"targets": targets.names, "classes": targets.classes}
+        preset = _preset(count, features, len(targets.classes or targets.names))
+        self.prepare(TablePredictor, spec, samples.take(~is_test), samples.take(is_test), preset)
+        folds = (shuffled_ranks(values[~is_test], rng) * FOLDS).astype(int)
+        taken = range(min(FOLDS, math.ceil(ENOUGH_TO_VALIDATE * FOLDS / count)))
+        self.folds = [self.tensor(folds == fold) for fold in taken if (folds == fold).any()]
+        self.decays = [decay / count for decay in DECAYS] if settings.model.decay is None else [self.decay]
+        if settings.model.start or not self.folds:
+            self.decays = []
+        self.stage_count += len(self.decays) * len(self.folds)
+        self.validation: Metrics = {}
+
+    def stages(self) -> Stages:
+        """Weaker decay is tried while it helps. The strongest within a standard error of the best then trains on all."""
+        tried: list[tuple[float, Tensor, Tensor]] = []
+        targets = torch.cat([self.train[1][fold] for fold in self.folds]) if self.folds else torch.empty(0)
+        for decay in self.decays:
+            outputs = []
+            for index, fold in enumerate(self.folds):
+                model = self.build(2 ** (self.levels - 1))
+                model.load_state_dict(self.model.state_dict())
+                stage = self.stage(f"decay {decay:.1e}, fold {index + 1}", self.fit(model, decay, ~fold))
+                stage.tolerance *= 3
+                yield stage
+                outputs.append(model.in_chunks(self.train[0][fold]))
+            tried.append((decay, _losses(self.model, torch.cat(outputs), targets), torch.cat(outputs)))
+            best = int(np.argmin([losses.mean().item() for _, losses, _ in tried]))
+            if best < len(tried) - 2:
+                break
+        for decay, losses, predicted in tried:
+            excess = losses - tried[best][1]
+            if excess.mean() <= excess.std(correction=0) / len(excess) ** 0.5:
+                self.decay, self.validation = decay, scores("val", predicted, targets)
+                break
+        yield from super().stages()
+
+    def score(self) -> Metrics:
+        metrics = super().score() | self.validation | {"decay": self.decay}
+        (_, known), (_, targets) = self.train, self.test if self.shown == "test" else self.train
+        if self.model.classes:
+            key, sign = "accuracy", 1
+            constant = torch.bincount(known, minlength=len(self.model.classes)).expand(len(targets), -1)
+        else:
+            key, sign, constant = "rmse", -1, known.mean(0).expand_as(targets)
+        metrics[f"constant/{self.shown}/{key}"] = level = scores("", constant, targets)[f"/{key}"]
+        if sign * metrics[f"{self.shown}/{key}"] <= sign * level:
+            metrics["verdict"] = (
+                f"On the {self.shown} rows the model is no better than always giving the same answer."
+            )
+        return metrics
+
+    def tables(self) -> dict[str, dict[str, Any]]:
+        return {"split.csv": {"row": np.arange(len(self.parts)), "part": self.parts}}
+
+
+def _preset(rows: int, features: int, outputs: int) -> Preset:
+    width = min(max(features + 2, 8), 16)
+    width = max(width, min(outputs, 64))
+    weights, residuals = width * (features + outputs + 4 * width), rows * outputs
+    is_cheap = residuals * weights * min(residuals, weights) < 1e9
+    return Preset(
+        (width,),
+        steps=4,
+        horizon=2.0,
+        decay=1 / rows,
+        optimizer="gauss_newton" if is_cheap else "lbfgs",
+        lr=0.01,
+        batch_size=512 if rows > MOST_IN_ONE_BATCH else None,
+        epochs=50 if rows <= MOST_IN_ONE_BATCH else math.ceil(2e6 / rows),
+    )
+
+
+def _losses(model: Predictor, outputs: Tensor, targets: Tensor) -> Tensor:
+    """Each row's squared error: of the scaled values, or of the probabilities (Brier's score)."""
+    if model.classes:
+        return (outputs.softmax(1) - torch.nn.functional.one_hot(targets, len(model.classes))).square().sum(1)
+    return ((outputs - targets) / model.target_deviation).square().sum(1)
