@@ -7,5 +7,5 @@ defaults:
 model:
   kind: width3
   depth: 5
-  init: null
-  loss: mse
+  init: tent  # or constructed, random
+  loss: mse  # or max

@@ -131,6 +131,10 @@ class ModelSettings(Group):
     depth: Annotated[Whole, Field(ge=1, le=limits.NODES)] | None = None
     tolerance: Positive | None = None
     denominator: Positive | None = None
+    source: list[list[Real]] | None = None
+    weights: Annotated[list[Real], BeforeValidator(_listed)] | None = None
+    maps: list[list[list[Real]]] | None = None
+    form: Literal["deep", "wide"] | None = None
     init: Literal["random", "constructed", "tent"] | None = None
     loss: Literal["mse", "max"] | None = None
 

@@ -11,7 +11,7 @@ from relode.relu.pieces import Pieces, linear_pieces
 from relode.relu.targets import Target, evaluate
 
 SAMPLES = 2**14
-GOLDEN = (5**0.5 - 1) / 2
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # (√5 − 1)/2 in units of 2⁻⁶⁴, so that its multiples keep every digit
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Measurement:
     mse: float
     lowest: float  # the least and the greatest of net − target
     highest: float
-    pieces: int | None  # None if there are too many to list; the errors then come from `sample`
+    pieces: int | None  # None if there are too many to list
     dead_units: int
 
 
@@ -33,23 +33,28 @@ def sample(interval: Interval, count: int = SAMPLES) -> np.ndarray:
     interval and over the position within dyadic pieces, even pieces much finer than their spacing.
     """
     lower, upper = checked_interval(interval)
-    fractions = np.sort(np.arange(count - 1) * GOLDEN % 1)
+    fractions = np.sort(np.arange(count - 1, dtype=np.uint64) * GOLDEN / 2.0**64)
     return np.append(lower + (upper - lower) * fractions, upper)
 
 
-def measure(net: nn.Sequential, target: Target, interval: Interval) -> Measurement:
-    """The net's errors as it computes in its own dtype: located by its pieces if it has few enough."""
+def measure(net: nn.Sequential, target: Target, interval: Interval, smooth: bool = True) -> Measurement:
+    """The net's errors as it computes in its own dtype.
+
+    They are located by its pieces if it has few enough and the target is `smooth`, and otherwise sampled.
+    """
     pieces, points = linear_pieces(net, interval), sample(interval)
-    if pieces is None:
-        errors = _errors(net, target, points, interval)
-        mse = np.mean(errors**2)
+    if pieces is None or not smooth:
+        errors = errors_at(net, target, points, interval)
+        mse = np.mean(errors[1:-1] ** 2)
     else:
         edges = np.union1d(pieces.knots, np.linspace(*interval, 1025))
         nodes, weights = np.polynomial.legendre.leggauss(4)
-        inside = _errors(net, target, edges[:-1, None] + np.diff(edges)[:, None] * (nodes + 1) / 2, interval)
+        inside = errors_at(
+            net, target, edges[:-1, None] + np.diff(edges)[:, None] * (nodes + 1) / 2, interval
+        )
         mse = np.average(inside**2 @ weights / 2, weights=np.diff(edges))
         peaks = [_extremes(pieces, target, edges, sign) for sign in (1, -1)]
-        errors = _errors(net, target, np.concatenate([points, *peaks]), interval)
+        errors = errors_at(net, target, np.concatenate([points, *peaks]), interval)
         points = np.concatenate([points, (pieces.knots[:-1] + pieces.knots[1:]) / 2])
     return Measurement(
         float(np.abs(errors).max()),
@@ -74,7 +79,7 @@ def _extremes(pieces: Pieces, target: Target, edges: np.ndarray, sign: int) -> n
 
 
 @torch.no_grad()
-def _errors(net: nn.Sequential, target: Target, points: np.ndarray, interval: Interval) -> np.ndarray:
+def errors_at(net: nn.Sequential, target: Target, points: np.ndarray, interval: Interval) -> np.ndarray:
     """net − target at the points, each first rounded to the net's dtype without leaving the interval."""
     inputs = _column(net, points)
     lower, upper = _column(net, np.array(interval, float))

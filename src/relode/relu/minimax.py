@@ -42,3 +42,17 @@ class Minimax:
         if error < self.best_error:
             *hidden, (weight, bias) = layers_of(self.net)
             self.best, self.best_error = sequential([*hidden, (weight, bias - shift)]), error
+
+
+class WeightedSquares:
+    """The mean of weights·(outputs − targets)², as a criterion for Gauss-Newton. All three are (n, 1)."""
+
+    def __init__(self, weights: torch.Tensor) -> None:
+        self.weights = weights
+
+    def __call__(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return (self.weights * (outputs - targets).square()).mean()
+
+    def whitened(self, outputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        roots = self.weights.sqrt()
+        return roots[..., None], roots * (outputs - targets)

@@ -1,5 +1,7 @@
 """Squares from tents, products from squares, and powers from products."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import nn
@@ -12,19 +14,29 @@ from relode.relu.tents import MAX_DEPTH, UNIT, tent_sum
 MAX_EXPONENT = 64
 
 
-def square(depth: int, interval: Interval = UNIT) -> Net:
-    """x² on [a, b] at width 3: its chord minus (b − a)²·Σₖ 4⁻ᵏ·tₖ(u), where u = (x − a)/(b − a).
+def parabola(depth: int, coefficients: Sequence[float], interval: Interval = UNIT) -> Net:
+    """c₀ + c₁x + c₂x² on [a, b] at width 3: its chord minus c₂(b − a)²·Σₖ 4⁻ᵏ·tₖ(u), u = (x − a)/(b − a).
 
-    Each partial sum interpolates x² from above, so it passes through ReLU unchanged. After n terms the
-    error lies between 0 and (b − a)²·4⁻⁽ⁿ⁺¹⁾.
+    Each partial sum interpolates the parabola, and so stays within its range. After n terms the error
+    lies between 0 and c₂(b − a)²·4⁻⁽ⁿ⁺¹⁾.
     """
     depth = checked_count("depth", depth, MAX_DEPTH)
-    lower, upper = checked_interval(interval)
-    length, largest = upper - lower, max(-lower, upper)
-    weights = [-(length**2) * 4.0**-k for k in range(1, depth + 1)]
-    series = tent_sum(weights, [0.5] * depth, (lower**2, length * (lower + upper)), (0, largest**2))
+    (lower, upper), (constant, linear, quadratic) = checked_interval(interval), coefficients
+    length, vertex = upper - lower, -linear / (2 * quadratic) if quadratic else lower
+    values = [constant + x * (linear + quadratic * x) for x in (lower, upper, min(max(vertex, lower), upper))]
+    weights = [-quadratic * length**2 * 4.0**-k for k in range(1, depth + 1)]
+    if not np.abs([*values, weights[0]]).max() < 1e300:
+        raise InputError("The parabola overflows on this interval. Choose a smaller one.")
+    chord = (values[0], length * (linear + quadratic * (lower + upper)))
+    series = tent_sum(weights, [0.5] * depth, chord, (min(0, *values), max(values)))
     net = affine((lower, upper), 1 / length, -lower / length).knowing(range=UNIT).then(series)
-    return net.knowing(error=length**2 * 4.0 ** -(depth + 1), slope=2 * largest)
+    slope = max(abs(linear + 2 * quadratic * x) for x in (lower, upper))
+    return net.knowing(error=abs(weights[-1]) / 4, slope=slope)
+
+
+def square(depth: int, interval: Interval = UNIT) -> Net:
+    """x² on [a, b]. The running sum is never negative, so it passes through ReLU as it is."""
+    return parabola(depth, (0, 0, 1), interval)
 
 
 def product(depth: int, first: Interval = UNIT, second: Interval = UNIT) -> Net:

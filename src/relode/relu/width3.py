@@ -36,6 +36,15 @@ class Scaled:
         inputs = np.concatenate([[0], inside, [1]])[:, None]
         return torch.tensor(inputs), torch.tensor(self(inputs))
 
+    def rescale(self, net: nn.Sequential) -> nn.Sequential:
+        """The inverse of `unscale`, in float64."""
+        layers, (lower, upper) = layers_of(net), self.interval
+        weight, bias = layers[0]
+        layers[0] = (weight * (upper - lower), bias + weight[:, 0] * lower)
+        weight, bias = layers[-1]
+        layers[-1] = (weight / self.scale, (bias - self.offset) / self.scale)
+        return sequential(layers)
+
     def unscale(self, net: nn.Sequential, dtype: torch.dtype = torch.float64) -> nn.Sequential:
         """A copy of a plain net in the target's own units: the scaling is folded into its outer layers."""
         layers, (lower, upper) = layers_of(net), self.interval

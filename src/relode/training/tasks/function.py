@@ -1,0 +1,98 @@
+"""What hand-set and trained ReLU nets share: the function that the settings name, its scores and its figures."""
+
+import pkgutil
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from relode.config.settings import Settings
+from relode.errors import InputError
+from relode.figures import relu
+from relode.models.relu import ReluNet
+from relode.relu.checks import checked_interval
+from relode.relu.measure import Measurement, errors_at, sample
+from relode.relu.targets import Target, evaluate
+from relode.relu.tents import UNIT
+from relode.training.task import Figures, Metrics, Task
+
+DRAWN_POINTS = 4096
+DRAWN_LAYERS = 6
+
+
+class FunctionTask(Task):
+    """`model` stands for `target`, called `name`, on `interval`."""
+
+    model: ReluNet
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.interval = checked_interval(settings.data.interval or UNIT)
+        self.target = _target(settings)
+        self.name = "polynomial" if settings.data.coefficients else settings.data.function or "square"
+
+    def needed(self, *names: str) -> list:
+        """The values of model settings that have no meaning at null."""
+        for name in names:
+            if getattr(self.settings.model, name) is None:
+                raise InputError(f"model={self.settings.model.kind} needs model.{name}. Give it a value.")
+        return [getattr(self.settings.model, name) for name in names]
+
+    def adopt(self, net: nn.Sequential) -> None:
+        self.model = ReluNet.of(net, self.interval).to(self.device, self.dtype)
+
+    def identify_target(self) -> None:
+        points = sample(self.interval, 256)
+        self.identify(points, evaluate(self.target, points))
+
+    def scores(self, found: Measurement) -> Metrics:
+        """The errors of `model`, and its size."""
+        pieces = {} if found.pieces is None else {"net/pieces": found.pieces}
+        return errors("test", found) | size("net", self.model.net) | pieces
+
+    def drawn(self, nets: dict[str, nn.Sequential], bound: float | None = None) -> Figures:
+        """The nets beside the target with their errors, and the activations of a small `model` of width 3."""
+        points = sample(self.interval, DRAWN_POINTS)
+        misses = {label: errors_at(net, self.target, points, self.interval) for label, net in nets.items()}
+        figures: Figures = {
+            "curve": relu.curve(points, evaluate(self.target, points), self.name, misses, bound)
+        }
+        if set(self.model.widths) == {3} and len(self.model.widths) <= DRAWN_LAYERS:
+            state, layers = self.tensor(points)[:, None], []
+            for module in self.model.net:
+                state = module(state)
+                layers += [state.cpu().numpy()] if isinstance(module, nn.ReLU) else []
+            figures["activations"] = relu.activations(points, np.stack(layers))
+        return figures
+
+
+def errors(part: str, found: Measurement) -> Metrics:
+    return {f"{part}/max_error": found.max_error, f"{part}/rmse": found.mse**0.5, f"{part}/mse": found.mse}
+
+
+def size(part: str, net: nn.Sequential) -> Metrics:
+    widths = [layer.out_features for layer in net if isinstance(layer, nn.Linear)][:-1]
+    return {
+        f"{part}/width": max(widths, default=0),
+        f"{part}/depth": len(widths),
+        f"{part}/nonzero_weights": sum(int(torch.count_nonzero(weight)) for weight in net.parameters()),
+    }
+
+
+def _target(settings: Settings) -> Target:
+    """Coefficients, a built-in name, or MODULE:NAME. A stored run imports that only if it is trusted."""
+    name = settings.data.function or "square"
+    if ":" not in name:
+        return settings.data.coefficients or name
+    if (source := settings.resume or settings.run) and not settings.trust:
+        raise InputError(f"{Path(source)} would run the code {name[:60]!r}. If you trust it, add trust=true.")
+    try:
+        function = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InputError(
+            f"Cannot import data.function={name}: {error}. Write MODULE:NAME, such as scipy.special:erf."
+        ) from None
+    if not callable(function):
+        raise InputError(f"data.function={name} is no function. Name one that maps a number to a number.")
+    return function

@@ -1,0 +1,163 @@
+"""Training a ReLU net of width 3, and setting it beside the hand-set one."""
+
+from collections.abc import Generator
+
+import torch
+from torch import Tensor, nn
+
+from relode.config import limits
+from relode.config.settings import Settings
+from relode.models.base import Model
+from relode.models.relu import ReluNet
+from relode.optim.fit import Fit
+from relode.relu.checks import checked_count
+from relode.relu.measure import dead_units, measure
+from relode.relu.minimax import Minimax, WeightedSquares
+from relode.relu.pieces import linear_pieces
+from relode.relu.targets import resolve
+from relode.relu.tents import UNIT
+from relode.relu.width3 import MAX_DEPTH, Scaled, TentNet, constructed_start, random_start, tent_start
+from relode.training.descent import DivergenceError
+from relode.training.stage import Outcome, Stage, Stages
+from relode.training.task import Figures, Metrics, Task
+from relode.training.tasks.function import FunctionTask, errors
+
+MOST_POINTS = 2**18
+ROUNDS = 12  # of Lawson's reweighting
+# The most steps of the stage that trains every weight, and the relative progress in ten below which it stops.
+EFFORT = {"gauss_newton": (200, 2e-3), "lbfgs": (1000, 1e-4), "adam": (2000, 0.0), "sgd": (2000, 0.0)}
+
+
+class Trainee:
+    """One net and its training, in the scaled coordinates of `problem`. Only the constructor draws at random."""
+
+    def __init__(self, task: Task, problem: Scaled, depth: int, init: str) -> None:
+        self.task, self.problem = task, problem
+        self.optimizer, self.is_minimax = task.optimizer("gauss_newton"), task.settings.model.loss == "max"
+        self.stage_count = self.count_stages(init, self.is_minimax)
+        count = task.settings.data.points or min(max(32 * 2**depth, 1024), 2**14)
+        drawn = problem.points(limits.check_count("data.points", count, MOST_POINTS) + 2)
+        # Only the largest error needs the interval's ends, which lie on kinks of the hand-set net.
+        self.with_ends = [task.tensor(values) for values in drawn]
+        self.inputs, self.outputs = (values[1:-1] for values in self.with_ends)
+        self.held_out = [task.tensor(values) for values in problem.points(count)]
+        start: TentNet | nn.Sequential
+        if init == "tent":
+            start = tent_start(depth, *drawn)
+        else:
+            start = random_start(depth) if init == "random" else constructed_start(depth, problem)
+        self.net = start.to(self.inputs)
+
+    @staticmethod
+    def count_stages(init: str, is_minimax: bool) -> int:
+        return 1 + (init == "tent") + ROUNDS * is_minimax
+
+    def plain(self) -> nn.Sequential:
+        return self.net.sequential().to(self.inputs) if isinstance(self.net, TentNet) else self.net
+
+    def in_own_units(self) -> nn.Sequential:
+        return self.problem.unscale(self.plain(), self.task.dtype)
+
+    def fit(self, net: nn.Module) -> Fit:
+        return Fit(net, self.inputs, self.outputs)
+
+    def stages(self, title: str = "") -> Generator[Stage, Outcome, str | None]:
+        """Returns why training diverged, if it did."""
+        if isinstance(self.net, TentNet):
+            if error := (yield self._stage(f"{title}peaks and sum", self.fit(self.net), 1 / 4)).error:
+                return error
+            self.net = self.plain()
+        error = (yield self._stage(f"{title}every weight", self.fit(self.net), 1)).error
+        if error or not self.is_minimax:
+            return error
+        minimax = Minimax(self.net, self.problem, *self.with_ends)
+        for index in range(ROUNDS):
+            objective = Fit(self.net, minimax.inputs, minimax.outputs, WeightedSquares(minimax.weights))
+            stage = self._stage(f"{title}largest error, round {index + 1} of {ROUNDS}", objective, 1 / 25)
+            stage.validate = None
+            if error := (yield stage).error:
+                break
+            minimax.update()
+        self.net = minimax.best.to(self.inputs)
+        return error
+
+    def _stage(self, name: str, objective: Fit, share: float) -> Stage:
+        steps, tolerance = EFFORT[self.optimizer]
+        stage = Stage(
+            name, objective, self.optimizer, round(share * steps), tolerance=tolerance, may_fail=True
+        )
+        # Adam moves every weight by about its rate, which must not undo a start that is already close.
+        stage.lr = min(self._held_out_loss() ** 0.5 / 4, 0.01) if self.optimizer == "adam" else 0.01
+        stage.damping, stage.goal = 1e-3, torch.finfo(self.task.dtype).eps ** 2
+        stage.validate, stage.validate_every, stage.watch = self._held_out_loss, 5, self._watch
+        return stage
+
+    @torch.no_grad()
+    def _held_out_loss(self) -> float:
+        inputs, outputs = self.held_out
+        return (self.net(inputs) - outputs).square().mean().item()
+
+    def _watch(self) -> dict[str, float]:
+        if isinstance(self.net, TentNet):
+            return {"net/dead_units": 0, "net/pieces": 2 ** len(self.net.logits)}
+        pieces = linear_pieces(self.net, UNIT)
+        dead = {"net/dead_units": dead_units(self.net, self.inputs.cpu().numpy())}
+        return {**dead, **({} if pieces is None else {"net/pieces": pieces.count})}
+
+
+class Width3Task(FunctionTask):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        depth, _ = self.needed("depth", "loss")
+        self.depth, self.init = checked_count("depth", depth, MAX_DEPTH), settings.model.init or "tent"
+        self.problem = Scaled(self.target, self.interval)
+        self.trainee = Trainee(self, self.problem, self.depth, self.init)
+        self.identify_target()
+        self.stage_count = self.trainee.stage_count
+        self.adopt(self.trainee.in_own_units())
+
+    def stages(self) -> Stages:
+        error = yield from self.trainee.stages()
+        self.adopt(self.trainee.in_own_units())
+        if error:
+            raise DivergenceError(error)
+
+    def objective(self) -> Fit:
+        """The mean squared error of the plain net, with the function's values scaled to [0, 1]."""
+        self.trainee.net = self.trainee.plain()
+        return self.trainee.fit(self.trainee.net)
+
+    def restore(self, model: Model) -> None:
+        assert isinstance(model, ReluNet)
+        self.adopt(model.net)
+        self.trainee.net = self.problem.rescale(model.net).to(self.trainee.inputs)
+
+    def hand_set(self, depth: int) -> nn.Sequential:
+        return self.problem.unscale(constructed_start(depth, self.problem), self.dtype)
+
+    def score(self) -> Metrics:
+        found = measure(self.model.net, self.target, self.interval)
+        misses: Tensor = (self.trainee.net(self.trainee.inputs) - self.trainee.outputs).double()
+        mse = misses.square().mean().item()
+        loss = misses.abs().max().item() if self.trainee.is_minimax else mse
+        metrics = {"train/loss": loss, "train/mse": mse * self.problem.scale * self.problem.scale}
+        metrics |= self.scores(found) | {"net/dead_units": found.dead_units}
+        metrics |= errors("hand_set", measure(self.hand_set(self.depth), self.target, self.interval))
+        coefficients = resolve(self.target)
+        degree = torch.inf if callable(coefficients) else len(coefficients) - 1
+        if degree > 2:
+            self.notes.append(
+                "The hand-set net is that of the parabola through the function's ends and middle."
+            )
+        dead = f"{found.dead_units} of its {3 * self.depth} units are dead: zero on the whole interval."
+        remedy = "" if self.init == "tent" else " model.init=tent starts with every unit alive."
+        if found.pieces == 1 and degree > 1:
+            return metrics | {
+                "net/warning": f"The net has collapsed to a constant or a line, and {dead}{remedy}"
+            }
+        if found.dead_units:
+            self.notes.append(f"The net has lost capacity, since {dead}{remedy}")
+        return metrics
+
+    def figures(self) -> Figures:
+        return self.drawn({"trained net": self.model.net, "hand-set net": self.hand_set(self.depth)})
