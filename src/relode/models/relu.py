@@ -43,7 +43,7 @@ class ReluNet(Model):
 
     def covers(self, inputs: Tensor) -> Tensor:
         """Which inputs lie in the interval, its ends rounded to their dtype. NaN does not."""
-        lower, upper = self.interval
+        lower, upper = (torch.scalar_tensor(end, dtype=torch.float64) for end in self.interval)
         return (inputs >= lower) & (inputs <= upper)
 
     def forward(self, inputs: Tensor) -> Tensor:
