@@ -7,5 +7,5 @@ defaults:
 model:
   kind: width3
   depth: 5
-  init: tent  # or constructed, random
+  init: null  # tent, constructed or random; null trains from the first two and keeps the better
   loss: mse  # or max

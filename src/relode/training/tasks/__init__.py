@@ -27,7 +27,13 @@ BY_MODEL = {
     "width3": "width3:Width3Task",
 }
 # Experiments that compare several models in one run.
-STUDIES: dict[str, str] = {}
+STUDIES: dict[str, str] = {
+    "takagi_family": "relu_studies:TakagiFamily",
+    "parabolas": "relu_studies:Parabolas",
+    "activations": "relu_studies:Activations",
+    "error_by_depth": "relu_studies:ErrorByDepth",
+    "trained_by_start": "relu_studies:TrainedByStart",
+}
 
 
 def make_task(settings: Settings) -> Task:

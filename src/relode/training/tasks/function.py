@@ -18,13 +18,13 @@ from relode.relu.tents import UNIT
 from relode.training.task import Figures, Metrics, Task
 
 DRAWN_POINTS = 4096
-DRAWN_LAYERS = 6
 
 
 class FunctionTask(Task):
     """`model` stands for `target`, called `name`, on `interval`."""
 
     model: ReluNet
+    drawn_layers = 6  # a deeper net's activations are not drawn
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -58,7 +58,7 @@ class FunctionTask(Task):
         figures: Figures = {
             "curve": relu.curve(points, evaluate(self.target, points), self.name, misses, bound)
         }
-        if set(self.model.widths) == {3} and len(self.model.widths) <= DRAWN_LAYERS:
+        if set(self.model.widths) == {3} and len(self.model.widths) <= self.drawn_layers:
             state, layers = self.tensor(points)[:, None], []
             for module in self.model.net:
                 state = module(state)

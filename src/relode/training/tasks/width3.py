@@ -1,6 +1,6 @@
 """Training a ReLU net of width 3, and setting it beside the hand-set one."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from relode.config import limits
 from relode.config.settings import Settings
 from relode.models.base import Model
 from relode.models.relu import ReluNet
+from relode.optim.criteria import Criterion
 from relode.optim.fit import Fit
 from relode.relu.checks import checked_count
 from relode.relu.measure import dead_units, measure
@@ -29,28 +30,26 @@ EFFORT = {"gauss_newton": (200, 2e-3), "lbfgs": (1000, 1e-4), "adam": (2000, 0.0
 
 
 class Trainee:
-    """One net and its training, in the scaled coordinates of `problem`. Only the constructor draws at random."""
+    """A net trained from each of `inits`, of which the best goes on, in the scaled coordinates of `problem`.
 
-    def __init__(self, task: Task, problem: Scaled, depth: int, init: str) -> None:
+    Only the constructor draws at random.
+    """
+
+    def __init__(self, task: Task, problem: Scaled, depth: int, inits: Sequence[str]) -> None:
         self.task, self.problem = task, problem
         self.optimizer, self.is_minimax = task.optimizer("gauss_newton"), task.settings.model.loss == "max"
-        self.stage_count = self.count_stages(init, self.is_minimax)
+        self.stage_count = len(inits) + ("tent" in inits) + ROUNDS * self.is_minimax
         count = task.settings.data.points or min(max(32 * 2**depth, 1024), 2**14)
-        drawn = problem.points(limits.check_count("data.points", count, MOST_POINTS) + 2)
-        # Only the largest error needs the interval's ends, which lie on kinks of the hand-set net.
-        self.with_ends = [task.tensor(values) for values in drawn]
-        self.inputs, self.outputs = (values[1:-1] for values in self.with_ends)
+        drawn = problem.points(limits.check_count("data.points", count, MOST_POINTS))
+        self.inputs, self.outputs = (task.tensor(values) for values in drawn)
         self.held_out = [task.tensor(values) for values in problem.points(count)]
-        start: TentNet | nn.Sequential
-        if init == "tent":
-            start = tent_start(depth, *drawn)
-        else:
-            start = random_start(depth) if init == "random" else constructed_start(depth, problem)
-        self.net = start.to(self.inputs)
-
-    @staticmethod
-    def count_stages(init: str, is_minimax: bool) -> int:
-        return 1 + (init == "tent") + ROUNDS * is_minimax
+        makers: dict[str, Callable[[], TentNet | nn.Sequential]] = {
+            "tent": lambda: tent_start(depth, *drawn),
+            "constructed": lambda: constructed_start(depth, problem),
+            "random": lambda: random_start(depth),
+        }
+        self.starts = {init: makers[init]().to(self.inputs) for init in inits}
+        self.init, self.net = inits[0], self.starts[inits[0]]
 
     def plain(self) -> nn.Sequential:
         return self.net.sequential().to(self.inputs) if isinstance(self.net, TentNet) else self.net
@@ -58,21 +57,26 @@ class Trainee:
     def in_own_units(self) -> nn.Sequential:
         return self.problem.unscale(self.plain(), self.task.dtype)
 
-    def fit(self, net: nn.Module) -> Fit:
-        return Fit(net, self.inputs, self.outputs)
+    def fit(self, criterion: Criterion | None = None) -> Fit:
+        return Fit(self.net, self.inputs, self.outputs, criterion)
 
     def stages(self, title: str = "") -> Generator[Stage, Outcome, str | None]:
         """Returns why training diverged, if it did."""
-        if isinstance(self.net, TentNet):
-            if error := (yield self._stage(f"{title}peaks and sum", self.fit(self.net), 1 / 4)).error:
+        trained = []
+        for self.init, self.net in self.starts.items():
+            if isinstance(self.net, TentNet):
+                if error := (yield self._stage(f"{title}tents' peaks and sum", self.fit(), 1 / 4)).error:
+                    return error
+                self.net = self.plain()
+            if error := (yield self._stage(f"{title}every weight, {self.init} start", self.fit(), 1)).error:
                 return error
-            self.net = self.plain()
-        error = (yield self._stage(f"{title}every weight", self.fit(self.net), 1)).error
-        if error or not self.is_minimax:
-            return error
-        minimax = Minimax(self.net, self.problem, *self.with_ends)
+            trained.append((self.held_out_error(), self.init, self.net))
+        _, self.init, self.net = min(trained)
+        if not self.is_minimax:
+            return None
+        minimax = Minimax(self.net, self.problem, self.inputs, self.outputs)
         for index in range(ROUNDS):
-            objective = Fit(self.net, minimax.inputs, minimax.outputs, WeightedSquares(minimax.weights))
+            objective = self.fit(WeightedSquares(minimax.weights))
             stage = self._stage(f"{title}largest error, round {index + 1} of {ROUNDS}", objective, 1 / 25)
             stage.validate = None
             if error := (yield stage).error:
@@ -93,6 +97,12 @@ class Trainee:
         return stage
 
     @torch.no_grad()
+    def held_out_error(self) -> float:
+        """By the measure that model.loss names."""
+        inputs, outputs = self.held_out
+        return (self.net(inputs) - outputs).abs().max().item() if self.is_minimax else self._held_out_loss()
+
+    @torch.no_grad()
     def _held_out_loss(self) -> float:
         inputs, outputs = self.held_out
         return (self.net(inputs) - outputs).square().mean().item()
@@ -109,9 +119,11 @@ class Width3Task(FunctionTask):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         depth, _ = self.needed("depth", "loss")
-        self.depth, self.init = checked_count("depth", depth, MAX_DEPTH), settings.model.init or "tent"
+        self.depth = checked_count("depth", depth, MAX_DEPTH)
+        # Each of these two is ahead on some functions, often by a factor of several.
+        inits = [settings.model.init] if settings.model.init else ["tent", "constructed"]
         self.problem = Scaled(self.target, self.interval)
-        self.trainee = Trainee(self, self.problem, self.depth, self.init)
+        self.trainee = Trainee(self, self.problem, self.depth, inits)
         self.identify_target()
         self.stage_count = self.trainee.stage_count
         self.adopt(self.trainee.in_own_units())
@@ -123,9 +135,10 @@ class Width3Task(FunctionTask):
             raise DivergenceError(error)
 
     def objective(self) -> Fit:
-        """The mean squared error of the plain net, with the function's values scaled to [0, 1]."""
-        self.trainee.net = self.trainee.plain()
-        return self.trainee.fit(self.trainee.net)
+        """The plain net's mean squared error in scaled units, without the interval's ends, which are kinks."""
+        trainee = self.trainee
+        trainee.net = trainee.plain()
+        return Fit(trainee.net, trainee.inputs[1:-1], trainee.outputs[1:-1])
 
     def restore(self, model: Model) -> None:
         assert isinstance(model, ReluNet)
@@ -141,7 +154,7 @@ class Width3Task(FunctionTask):
         mse = misses.square().mean().item()
         loss = misses.abs().max().item() if self.trainee.is_minimax else mse
         metrics = {"train/loss": loss, "train/mse": mse * self.problem.scale * self.problem.scale}
-        metrics |= self.scores(found) | {"net/dead_units": found.dead_units}
+        metrics |= self.scores(found) | {"net/dead_units": found.dead_units, "net/init": self.trainee.init}
         metrics |= errors("hand_set", measure(self.hand_set(self.depth), self.target, self.interval))
         coefficients = resolve(self.target)
         degree = torch.inf if callable(coefficients) else len(coefficients) - 1
@@ -150,7 +163,7 @@ class Width3Task(FunctionTask):
                 "The hand-set net is that of the parabola through the function's ends and middle."
             )
         dead = f"{found.dead_units} of its {3 * self.depth} units are dead: zero on the whole interval."
-        remedy = "" if self.init == "tent" else " model.init=tent starts with every unit alive."
+        remedy = "" if self.trainee.init == "tent" else " model.init=tent starts with every unit alive."
         if found.pieces == 1 and degree > 1:
             return metrics | {
                 "net/warning": f"The net has collapsed to a constant or a line, and {dead}{remedy}"
