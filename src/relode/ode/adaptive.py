@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchdiffeq import odeint
 
-from relode.errors import InputError
+from relode.errors import InputError, SolveError
 from relode.ode import failures
 from relode.ode.drive import Drive
 from relode.ode.legs import Leg
@@ -17,6 +16,7 @@ from relode.ode.solvers import Adaptive, Replay, Stats
 from relode.ode.stepping import Field
 
 Slope = Callable[[float, Tensor], Tensor]
+SCOUT = Adaptive("dopri5", rtol=1e-5, atol=1e-7, budget=400)
 
 
 def root_mean_square(error: Tensor) -> Tensor:
@@ -41,12 +41,16 @@ class Stepper:
         state: Tensor,
         places: Sequence[float],
         knots: Sequence[float] | None = None,
+        first_slope: Tensor | None = None,
     ) -> Tensor:
         """The states at `places` after the first, where `state` is. Given `knots`, steps end exactly there.
 
-        Afterwards `self.knots` holds the ends of the accepted steps.
+        Afterwards `self.knots` holds the ends of the accepted steps, and `self.last_slope` the last slope.
         """
+        from torchdiffeq import odeint  # it loads SciPy's integrators, which fixed steps can do without
+
         self.slope, self.leg, self.places = slope, leg, places
+        self.first_slope, self.last_slope = first_slope, state
         self.knots: list[float] = []
         self.tries, self.passed, self.met_non_finite = 0, 0, False
         if leg.length == 0 or state.numel() == 0:
@@ -76,8 +80,12 @@ class Stepper:
         return states[1:]
 
     def __call__(self, s: Tensor, state: Tensor) -> Tensor:
-        self.evaluations += 1
-        return self.slope(s.item(), state)
+        if self.first_slope is None:
+            self.evaluations += 1
+            self.last_slope = self.slope(s.item(), state)
+        else:
+            self.last_slope, self.first_slope = self.first_slope, None
+        return self.last_slope
 
     def callback_step(self, s: Tensor, state: Tensor, size: Tensor) -> None:
         place, step = s.item(), size.item()
@@ -93,16 +101,22 @@ class Stepper:
             if self.met_non_finite and not overflowing:
                 raise failures.non_finite(self._time(place))
             raise failures.blow_up(self._time(place), largest)
-        if self.tries == 1:
-            self.first_size = largest
         if self.tries > self.solver.step_budget + self.leg.length / (self.solver.max_step or math.inf):
-            # A low-order method runs out of steps on its way into a singularity.
-            if largest > 100 * self.first_size and step < 1e-5 * place:
-                raise failures.blow_up(self._time(place), largest)
+            self._look_for_blow_up(place, state)
             raise failures.spent_budget(self._time(place), self.solver.step_budget)
 
     def callback_accept_step(self, s: Tensor, state: Tensor, size: Tensor) -> None:
         self.knots.append(s.item())
+
+    def _look_for_blow_up(self, place: float, state: Tensor) -> None:
+        """A low order spends its budget on the way into a singularity, which a scout can reach."""
+        if self.solver is not SCOUT:
+            try:
+                with torch.no_grad():
+                    Stepper(SCOUT, self.norm).run(self.slope, self.leg, state, [place, self.places[-1]])
+            except SolveError as error:
+                if error.reason == "blow-up":
+                    raise
 
     def _error_size(self, error: Tensor) -> Tensor:
         """A trial step that meets a NaN is rejected like any other that is too long."""
@@ -125,7 +139,12 @@ class Route:
         self.knots = solver.knots if isinstance(solver, Replay) else {}
 
     def cross(
-        self, index: int, state: Tensor, places: Sequence[float], knots: Sequence[float] | None
+        self,
+        index: int,
+        state: Tensor,
+        places: Sequence[float],
+        knots: Sequence[float] | None,
+        first_slope: Tensor | None = None,
     ) -> Tensor:
         leg, memo = self.legs[index], {}  # type: ignore[var-annotated]
         # Where trajectories have times of their own, legs do not follow the pieces, and the time decides.
@@ -134,7 +153,7 @@ class Route:
         def slope(s: float, point: Tensor) -> Tensor:
             return leg.slope(self.field, self.drive, s, point, (s, s) if own_times else (0, 1), memo)
 
-        return self.stepper.run(slope, leg, state, places, knots)
+        return self.stepper.run(slope, leg, state, places, knots, first_slope)
 
     def key(self, index: int) -> tuple:
         return (id(self.field), index, len(self.legs))

@@ -110,7 +110,7 @@ class _Solve(torch.autograd.Function):
         return states
 
     @staticmethod
-    def backward(ctx: Any, jumps: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, jumps: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives("adjoint")
         try:
             return (None, *ctx.adjoint.backward(ctx.saved_tensors[0], jumps))

@@ -11,7 +11,7 @@ from relode.ode.stepping import Scheme
 
 BACKENDS = ("auto", "torch", "fused")
 # Past this many weights at one node, PyTorch's matrix products are the faster.
-MOST_FUSED_WEIGHTS = 4096
+MOST_FUSED_WEIGHTS = 17_000 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 5000
 
 
 def check_backend(backend: str, solver: Solver, gradient: str = "direct") -> None:
@@ -24,7 +24,7 @@ def check_backend(backend: str, solver: Solver, gradient: str = "direct") -> Non
 
 
 def use_kernels(backend: str, scheme: Scheme, y0: Tensor, each: bool = False) -> bool:
-    """For the derivatives of `each` sample the kernels win at any width, since no matrix product is shared."""
+    """For the derivatives of `each` sample the kernels win at any width: no matrix product is shared."""
     if backend == "torch":
         return False
     obstacle = _obstacle(scheme, y0)
@@ -32,8 +32,7 @@ def use_kernels(backend: str, scheme: Scheme, y0: Tensor, each: bool = False) ->
         raise _refusal(obstacle)
     if obstacle or each or backend == "fused":
         return not obstacle
-    sizes = scheme.field.chain.sizes  # type: ignore[attr-defined]
-    return sum(map(int.__mul__, sizes, sizes[1:])) <= MOST_FUSED_WEIGHTS
+    return scheme.field.chain.weights <= MOST_FUSED_WEIGHTS  # type: ignore[attr-defined]
 
 
 def _obstacle(scheme: Scheme, y0: Tensor) -> str | None:

@@ -18,7 +18,8 @@ class Captured:
 
     def __init__(self, field: Field, probe: Tensor) -> None:
         self.field = field
-        self.parameters = dict(field.named_parameters()) if isinstance(field, nn.Module) else {}
+        named = field.named_parameters() if isinstance(field, nn.Module) else ()
+        self.parameters: dict[str, Tensor] = dict(named)
         own = [weight for weight in self.parameters.values() if weight.requires_grad]
         found = {id(weight): weight for weight in own}
         seen = {weight.grad_fn for weight in own} | {None}

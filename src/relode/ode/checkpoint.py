@@ -17,10 +17,12 @@ from relode.ode.stepping import Field, Scheme, integrate
 
 
 class Section(NamedTuple):
-    """`run(field, y)` gives states after y: the first `outputs` are outputs, and the last starts the next section."""
+    """`run(field, carried)` gives a stack, whose first `outputs` entries are outputs and whose last `carried`
+    go to the next section. What is carried starts with the state."""
 
     run: Callable[[Field, Tensor], Tensor]
     outputs: int
+    carried: int = 1
 
 
 def section_length(steps: int) -> int:
@@ -28,8 +30,8 @@ def section_length(steps: int) -> int:
 
 
 def fixed_sections(scheme: Scheme) -> Iterator[Section]:
-    def run(section: Scheme, field: Field, state: Tensor) -> Tensor:
-        return integrate(section._replace(field=field), state)
+    def run(section: Scheme, field: Field, carried: Tensor) -> Tensor:
+        return integrate(section._replace(field=field), carried[0])
 
     steps, outputs = len(scheme.grid), scheme.grid.outputs
     for first in range(0, steps, section_length(steps)):
@@ -39,11 +41,16 @@ def fixed_sections(scheme: Scheme) -> Iterator[Section]:
 
 
 def adaptive_sections(route: Route) -> Iterator[Section]:
-    """Sections that repeat the steps which `route` has taken."""
+    """Sections that repeat the steps which `route` has taken.
 
-    def run(index: int, places: list[float], knots: list[float], field: Field, state: Tensor) -> Tensor:
+    A step starts from the last slope of the one before, which for adaptive_heun is not the field's value at
+    the state. So that slope is carried too.
+    """
+
+    def run(index: int, places: list[float], knots: list[float], field: Field, carried: Tensor) -> Tensor:
         route.field = field
-        return route.cross(index, state, places, knots)
+        states = route.cross(index, carried[0], places, knots, carried[1] if places[0] else None)
+        return torch.cat([states, route.stepper.last_slope[None]])
 
     taken = [route.knots[route.key(index)] for index in range(len(route.legs))]
     length = section_length(sum(map(len, taken)))
@@ -51,15 +58,15 @@ def adaptive_sections(route: Route) -> Iterator[Section]:
         for first in range(0, len(knots), length):
             start, part = knots[first - 1] if first else 0.0, knots[first : first + length]
             own = leg.outputs[bisect.bisect(leg.outputs, start) : bisect.bisect(leg.outputs, part[-1])]
-            yield Section(partial(run, index, sorted({start, *own, part[-1]}), part), len(own))
+            yield Section(partial(run, index, sorted({start, *own, part[-1]}), part), len(own), 2)
 
 
 def solve_in_sections(field: Captured, sections: list[Section], y0: Tensor, stats: Stats) -> Tensor:
-    states, state = [y0[None]], y0
+    states, carried = [y0[None]], y0[None]
     for section in sections:
-        reached = _Recomputed.apply(field, section, stats, state, *field.weights)
+        reached = _Recomputed.apply(field, section, stats, carried, *field.weights)
         states.append(reached[: section.outputs])
-        state = reached[-1]
+        carried = reached[-section.carried :]
     return torch.cat([part for part in states if len(part)])
 
 
@@ -75,7 +82,7 @@ class _Recomputed(torch.autograd.Function):
         return section.run(field.field, state)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives("checkpoint")
         state, field = ctx.saved_tensors[0].detach().requires_grad_(), ctx.field.current()
 

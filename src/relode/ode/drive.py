@@ -25,7 +25,7 @@ class Drive:
 
     @classmethod
     def through(cls, times: np.ndarray, values: Tensor, hold: str) -> "Drive":
-        """The inputs that take `values` (len(times), ..., inputs) at `times` (len(times), 1 or trajectories)."""
+        """The inputs that take `values` (T, ..., inputs) at `times` (T, 1 or trajectories)."""
         if hold not in HOLDS:
             raise InputError(f"'{hold}' is not a way to hold inputs. {suggest(hold, HOLDS)}")
         if hold == "zoh" or len(times) == 1:

@@ -52,16 +52,16 @@ def check_states(scheme: Scheme, states: Tensor, integrate: Callable[[Scheme, Te
     if is_traced() or bool(states[-1].isfinite().all()):
         return
     grid, failed = scheme.grid, _first_failure(states)[0]
-    first, last = grid.outputs[max(failed - 1, 0)], grid.outputs[failed]
+    if not failed:
+        raise non_finite(float(grid.points[0, 0]), "It is so already in y0. ")
+    first, last = grid.outputs[failed - 1], grid.outputs[failed]
     with torch.no_grad():
-        each_step = integrate(
-            scheme.section(first, last, np.arange(first, last + 1)), states[max(failed - 1, 0)]
-        )
+        each_step = integrate(scheme.section(first, last, np.arange(first, last + 1)), states[failed - 1])
     taken, trajectory = _first_failure(each_step)
     points = grid.points[first + taken]
     raise non_finite(
         float(points[trajectory if len(points) > 1 else 0]),
-        "The steps may be too long, or the solution may blow up: try more steps. " if failed else "",
+        "The steps may be too long, or the solution may blow up: try more steps. ",
     )
 
 

@@ -10,6 +10,8 @@ from relode.config import limits
 from relode.errors import InputError
 from relode.ode.solvers import FixedStep
 
+MOST_CACHED_STEPS = 8192
+
 
 @dataclass(eq=False)
 class Grid:
@@ -37,7 +39,7 @@ class Grid:
         return np.where(fraction == 1, end, start + fraction * (end - start))
 
     def section(self, first: int, last: int, outputs: np.ndarray) -> "Grid":
-        """The steps from `first` up to `last`, with other outputs, still counted from the whole grid's start."""
+        """The steps from `first` up to `last`, with other outputs, counted from the whole grid's start."""
         steps = slice(first, last)
         points = self.points[first : last + 1]
         return Grid(points, outputs - first, self.intervals[steps], self.offsets[steps], self.shares[steps])
@@ -51,7 +53,8 @@ class Grid:
 
 def make_grid(times: np.ndarray, solver: FixedStep) -> Grid:
     """The grid for `times` of shape (outputs, 1 or trajectories)."""
-    if times.size * solver.steps <= 4096 and solver.max_step is None:
+    further = np.abs(times[-1] - times[0]).sum() / solver.max_step if solver.max_step else 0
+    if times.size * solver.steps + further <= MOST_CACHED_STEPS:
         return _small_grid(times.tobytes(), times.shape, solver)
     return _grid(times, solver)
 

@@ -33,7 +33,9 @@ class Leg(NamedTuple):
         return float(np.abs(self.end - self.start).max())
 
     def time(self, s: float) -> np.ndarray:
-        return self.end if s >= 1 else self.start + max(s, 0) * (self.end - self.start)
+        """Measured from the nearer end, so that no rounding error leads out of the leg."""
+        span = self.end - self.start
+        return self.start + max(s, 0) * span if s < 0.5 else self.end - max(1 - s, 0) * span
 
     def slope(
         self,
@@ -60,7 +62,7 @@ def breakpoints(field: Field) -> np.ndarray:
 
 
 def cut(times: np.ndarray, breaks: np.ndarray, at_outputs: bool) -> list[Leg]:
-    """Legs that end at each of `breaks`, and `at_outputs` also at each of `times` (outputs, 1 or trajectories)."""
+    """Legs that end at `breaks`, and `at_outputs` also at `times` (outputs, 1 or trajectories)."""
     if times.shape[1] > 1:
         return [Leg(start, end, (1.0,), index) for index, (start, end) in enumerate(pairwise(times))]
     if at_outputs or (np.diff(times, axis=0) == 0).any():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from relode.errors import InputError
 from relode.ode.drive import Drive
+from relode.ode.failures import is_traced
 from relode.ode.fields.base import ControlledField
 from relode.ode.grid import make_grid
 from relode.ode.solvers import FixedStep
@@ -31,9 +32,11 @@ def read_times(times: Times, y0: Tensor) -> np.ndarray:
             raise InputError(
                 "solve has no gradient for times. Detach them, or scale the field by a parameter."
             )
-        # tolist also works where numpy() does not: on a GPU, and under torch.func.
-        times = times.tolist()
-    array = np.asarray(times, dtype=np.float64)
+        times = times.tolist() if is_traced() or times.dtype == torch.bfloat16 else times.numpy(force=True)
+    try:
+        array = np.array(times, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise InputError("times must be numbers, in an array of shape (T,) or (T, batch).") from None
     if array.ndim == 1 and len(array):
         return array[:, None]
     if array.ndim != 2 or not len(array) or y0.ndim < 1 or array.shape[1] != len(y0):

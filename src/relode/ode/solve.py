@@ -110,9 +110,11 @@ def _adaptive(
 ) -> Tensor:
     check_times(times)
     if not y0.isfinite().all():
-        raise failures.non_finite(float(times[0, 0]))
+        raise failures.non_finite(float(times[0, 0]), "It is so already in y0. ")
     breaks = breakpoints(field)
-    route = Route(field, drive, cut(times, breaks, at_outputs=drive is not None), solver, stats)
+    # Within the steps of these two methods, torchdiffeq's interpolation misses the tolerance by far.
+    at_outputs = drive is not None or solver.method in ("dopri8", "bosh3")
+    route = Route(field, drive, cut(times, breaks, at_outputs), solver, stats)
     if gradient == "direct" or not torch.is_grad_enabled() or len(times) == 1:
         return _count_backward(route.integrate(y0)[0], route.stepper.evaluations, stats)
     captured = _capture(field, drive, times, y0)

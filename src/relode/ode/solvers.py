@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from numbers import Real
 
 from relode.config import limits
 from relode.errors import InputError, suggest
@@ -10,8 +11,8 @@ from relode.ode.tableaus import TABLEAUS, Tableau
 ADAPTIVE_METHODS = ("dopri5", "dopri8", "bosh3", "adaptive_heun")
 
 
-def _check_positive(name: str, value: float | None) -> None:
-    if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+def _check_positive(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
         raise InputError(f"{name} must be a positive number, not {value!r}.")
 
 
@@ -27,7 +28,8 @@ class FixedStep:
         if self.method not in TABLEAUS:
             raise InputError(f"'{self.method}' is not a fixed-step method. {suggest(self.method, TABLEAUS)}")
         limits.check_count("steps", self.steps, limits.STEPS)
-        _check_positive("max_step", self.max_step)
+        if self.max_step is not None:
+            _check_positive("max_step", self.max_step)
 
     @property
     def tableau(self) -> Tableau:
@@ -53,14 +55,16 @@ class Adaptive:
             raise InputError(
                 f"'{self.method}' is not an adaptive method. {suggest(self.method, ADAPTIVE_METHODS)}"
             )
-        for name in ("rtol", "atol", "max_step"):
-            _check_positive(name, getattr(self, name))
+        _check_positive("rtol", self.rtol)
+        _check_positive("atol", self.atol)
+        if self.max_step is not None:
+            _check_positive("max_step", self.max_step)
         if self.budget is not None:
             limits.check_count("budget", self.budget, limits.GRID)
 
     @property
     def step_budget(self) -> int:
-        """By default a few seconds' worth of steps on a small field; low orders need more, and cheaper, ones."""
+        """By default a few seconds' worth on a small field. Low orders take more steps, and cheaper."""
         return self.budget or {"dopri8": 2000, "dopri5": 4000}.get(self.method, 10_000)
 
 

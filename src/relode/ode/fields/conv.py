@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.nn.functional import conv2d
 
 from relode.config import limits
+from relode.errors import InputError
 from relode.ode.controls import Control
 from relode.ode.fields.base import ACTIVATIONS, ControlledField
 
@@ -26,4 +27,9 @@ class ConvField(ControlledField):
         self.add_weight("bias", width, gain=0)
 
     def velocity(self, weights: Sequence[Tensor], y: Tensor, u: Tensor | None) -> Tensor:
+        if u is not None or y.ndim not in (3, 4) or y.shape[-3] != len(weights[1]):
+            raise InputError(
+                f"The field takes pictures (samples, {len(weights[1])}, rows, columns) and no inputs, but was "
+                f"given {tuple(y.shape)}{'' if u is None else ' and inputs'}."
+            )
         return ACTIVATIONS[self.activation](conv2d(y, weights[0], weights[1], padding=1))

@@ -1,6 +1,7 @@
 """Fields that are a chain of dense layers. These are the ones that the kernels can run."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,11 @@ class Chain(NamedTuple):
     @property
     def inputs(self) -> int:
         return self.sizes[0] - self.state
+
+    @property
+    def weights(self) -> int:
+        layers = sum((before + 1) * after for before, after in pairwise(self.sizes))
+        return layers + self.linear * self.sizes[0] * self.state
 
 
 class DenseField(ControlledField):

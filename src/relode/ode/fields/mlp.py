@@ -1,7 +1,8 @@
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from itertools import pairwise
 
 from relode.config import limits
+from relode.errors import InputError
 from relode.ode.controls import Control
 from relode.ode.fields.dense import Chain, DenseField
 
@@ -25,6 +26,8 @@ class MLPField(DenseField):
         horizon: float = 1.0,
         control: str = "piecewise_constant",
     ) -> None:
+        if not isinstance(hidden, Sized):
+            raise InputError(f"hidden lists the widths of the hidden layers, as in [50], not {hidden!r}.")
         limits.check_count("The number of hidden layers", len(hidden), limits.LAYERS, least=0)
         limits.check_count("inputs", inputs, limits.WIDTH, least=0)
         widths = [limits.check_count("A layer's width", size, limits.WIDTH) for size in (*hidden, state)]

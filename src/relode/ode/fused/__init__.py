@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from relode.config import limits
 from relode.ode import failures
 from relode.ode.fields.dense import DenseField
 from relode.ode.fused.launch import Launch
@@ -27,11 +28,10 @@ def check(scheme: Scheme, states: Tensor) -> None:
 
 
 def split(flat: np.ndarray, weights: Sequence[Tensor]) -> list[Tensor]:
-    """The last axis of `flat` cut into the shapes of `weights`."""
     parts, start = [], 0
     for weight in weights:
         end = start + weight.numel()
-        parts.append(torch.from_numpy(flat[..., start:end].reshape(*flat.shape[:-1], *weight.shape)))
+        parts.append(torch.from_numpy(flat[start:end].reshape(weight.shape)))
         start = end
     return parts
 
@@ -49,8 +49,11 @@ def solve(scheme: Scheme, y0: Tensor, checkpoints: bool, stats: Stats) -> Tensor
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: tuple[Scheme, bool, Stats], y0: Tensor, *weights: Tensor) -> Tensor:
-        scheme, checkpoints, _ = ctx.settings = settings
+        scheme, checkpoints, stats = settings
         ctx.launch = launch = Launch(scheme, y0, weights)
+        # Checkpoints give the same bits, so they stand in where the records would not fit.
+        checkpoints |= len(launch.y0) * len(scheme.grid) * launch.layout.record > limits.ACTIVATIONS
+        ctx.settings = scheme, checkpoints, stats
         states, finite = launch.forward("checkpoints" if checkpoints else "records")
         if not finite:
             check(scheme, states)
@@ -60,7 +63,7 @@ class _Solve(torch.autograd.Function):
         return states
 
     @staticmethod
-    def backward(ctx: Any, cotangents: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, cotangents: Tensor) -> tuple[Tensor | None, ...]:
         (scheme, checkpoints, stats), launch = ctx.settings, ctx.launch
         tape, y0, *weights = ctx.saved_tensors
         stats.backward_evaluations += scheme.evaluations * (2 if checkpoints else 1)
@@ -75,7 +78,7 @@ class _Solve(torch.autograd.Function):
 def _differentiable_backward(
     scheme: Scheme, y0: Tensor, weights: list[Tensor], cotangents: Tensor
 ) -> list[Tensor | None]:
-    """Second derivatives and batched cotangents need PyTorch's graph, so the solve is done again there."""
+    """Second derivatives and batched cotangents need PyTorch's graph, so the solve is repeated there."""
     assert isinstance(scheme.field, DenseField)
     higher = torch.is_grad_enabled()
     with torch.enable_grad():

@@ -3,20 +3,74 @@
 import hashlib
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from numba import njit
-from numba.core import event
-from numba.extending import register_jitable
+from filelock import FileLock
+from numba import njit, types
+from numba.core import compiler, event
+from numba.core.codegen import JITCodeLibrary
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 # No reference counts, since nothing is allocated, and no checks for division by zero.
-OPTIONS = {"_nrt": False, "error_model": "numpy"}
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "nogil": True}
 # Numba notices edits only to the file that a kernel is in, so the cache is named after all of them.
 SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
-part = register_jitable(**OPTIONS)
-inlined = register_jitable(forceinline=True, **OPTIONS)
+
+class _Unfinished(JITCodeLibrary):
+    """Code that is only ever linked into a kernel. Numba would optimise it and emit machine code, again at
+    every level of nesting, which is most of the time that compiling takes."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+@cache
+def _compile(function: Callable[..., Any], kinds: tuple[types.Type, ...], inline: bool) -> Any:
+    flags: Any = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+    flags.nrt, flags.error_model, flags.forceinline = False, "numpy", inline
+    typing, target = cpu_target.typing_context, cpu_target.target_context
+    library = _Unfinished(target.codegen(), function.__name__)
+    return compiler.compile_internal(typing, target, library, function, kinds, None, flags, {})
+
+
+def define(name: Callable[..., Any], choose: Callable[..., Callable[..., Any]], inline: bool) -> None:
+    """In a kernel, a call of `name` runs the function that `choose` gives for the arguments' types."""
+
+    class Template(AbstractTemplate):
+        key = staticmethod(name)
+
+        def generic(self, arguments: Any, _: Any) -> Any:
+            kinds = tuple(map(types.unliteral, arguments))
+            return _compile(choose(*kinds), kinds, inline).signature
+
+    infer_global(name, types.Function(Template))
+
+    @lower_builtin(name, types.VarArg(types.Any))
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        compiled = _compile(choose(*signature.args), signature.args, inline)
+        context.add_linking_libs([compiled.library])
+        return context.call_internal(builder, compiled.fndesc, signature, arguments)
+
+
+def part(function: Function) -> Function:
+    define(function, lambda *_: function, inline=False)
+    return function
+
+
+def inlined(function: Function) -> Function:
+    define(function, lambda *_: function, inline=True)
+    return function
 
 
 class _Notice(event.Listener):
@@ -39,13 +93,23 @@ _notice = _Notice()
 event.register("numba:compile", _notice)
 
 
+def _in_turn(lock: Path, load_or_compile: Callable[[Any], Any], signature: Any) -> Any:
+    """Processes that add to Numba's index at the same moment can file one kernel under another's signature.
+    Taking turns also lets the jobs of a sweep share one compilation."""
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # a timeout, or a file system without locks
+            held.enter_context(FileLock(lock, timeout=120))
+        return load_or_compile(signature)
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use. Numba caches beside the source, or in the user's cache if that is read-only."""
     function.__qualname__ += "_" + SOURCES.hexdigest()[:12]
     try:
-        compiled = njit(function, cache=True, nogil=True, **OPTIONS)
+        compiled: Any = njit(function, cache=True, **OPTIONS)
+        compiled.compile = partial(_in_turn, Path(compiled.stats.cache_path, "relode.lock"), compiled.compile)
     except RuntimeError:
-        compiled = njit(function, nogil=True, **OPTIONS)
+        compiled = njit(function, **OPTIONS)
         _notice.text = "relode is compiling its kernels, and has nowhere to keep them. Set NUMBA_CACHE_DIR."
     _notice.kernels.add(compiled)
     return compiled

@@ -10,7 +10,7 @@ from relode.ode.fields.base import ACTIVATIONS
 from relode.ode.fields.dense import Chain
 from relode.ode.fused import interface
 from relode.ode.fused.activations import SOFTPLUS, activate, scale_by_slope
-from relode.ode.fused.compiling import inlined, part
+from relode.ode.fused.compiling import inlined
 from relode.ode.fused.interface import Mix, implements
 from relode.ode.fused.simd import Vector, Vectors, add_product, splat
 
@@ -59,6 +59,25 @@ def _power(x: Vector, exponent: int) -> Vector:
 
 
 @inlined
+def _two_products(
+    weights: np.ndarray,
+    first: int,
+    second: int,
+    stride: int,
+    x: Vectors,
+    count: int,
+    one: Vector,
+    other: Vector,
+) -> tuple[Vector, Vector]:
+    """Add the products of two rows of weights with x. Side by side they share loads and hide latency."""
+    for i in range(count):
+        entry = x[i]
+        one += weights[np.uintp(first + i * stride)] * entry
+        other += weights[np.uintp(second + i * stride)] * entry
+    return one, other
+
+
+@inlined
 def _affine(
     field: Dense, layer: int, weights: np.ndarray, mix: Mix, x: Vectors, out: Vectors, add: bool, bias: bool
 ) -> None:
@@ -68,13 +87,25 @@ def _affine(
     for k in range(count):
         matrix = field.layers[layer, MATRIX] + (first + k) * rows * columns
         offset = field.layers[layer, BIAS] + (first + k) * rows
-        for row in range(rows):
-            total = splat(weights[np.uintp(offset + row)], x) if bias else splat(0.0, x)
-            for column in range(columns):
-                total += weights[np.uintp(matrix + row * columns + column)] * x[column]
-            if count > 1:
-                total *= shares[k]
-            out[row] = out[row] + total if add or k > 0 else total
+        for row in range(0, rows, 2):
+            below = row + 1 if row + 1 < rows else row
+            one = splat(weights[np.uintp(offset + row)], x) if bias else splat(0.0, x)
+            other = splat(weights[np.uintp(offset + below)], x) if bias else splat(0.0, x)
+            one, other = _two_products(
+                weights, matrix + row * columns, matrix + below * columns, 1, x, columns, one, other
+            )
+            _put(out, row, below, one, other, shares[k], count > 1, add or k > 0)
+
+
+@inlined
+def _put(
+    out: Vectors, first: int, second: int, one: Vector, other: Vector, share: Vector, mixed: bool, add: bool
+) -> None:
+    if mixed:
+        one, other = one * share, other * share
+    if add:
+        one, other = one + out[first], other + out[second]
+    out[first], out[second] = one, other
 
 
 @inlined
@@ -90,20 +121,21 @@ def _transposed(
 ) -> None:
     """The products of one layer's Jacobians with `delta`: out = Wᵀ·delta, and gradient += delta·(xᵀ, 1)."""
     first, count, shares = mix
-    rows, columns = field.layers[layer, ROWS], field.layers[layer, COLUMNS]
+    rows, columns, zero = field.layers[layer, ROWS], field.layers[layer, COLUMNS], splat(0.0, x)
     for k in range(count):
-        matrix = field.layers[layer, MATRIX] + (first + k) * rows * columns
-        share = shares[k]
-        for column in range(columns):
-            total, factor = splat(0.0, x), x[column] * share
-            for row in range(rows):
-                place, entry = matrix + row * columns + column, delta[row]
-                total += weights[np.uintp(place)] * entry
-                add_product(gradient, place, entry, factor)
-            out[column] = out[column] + total * share if k > 0 else total * share
-        if field.layers[layer, BIAS] != ABSENT:
-            for row in range(rows):
-                add_product(gradient, field.layers[layer, BIAS] + (first + k) * rows + row, delta[row], share)
+        matrix, bias = field.layers[layer, MATRIX] + (first + k) * rows * columns, field.layers[layer, BIAS]
+        for column in range(0, columns, 2):
+            beside = column + 1 if column + 1 < columns else column
+            one, other = _two_products(
+                weights, matrix + column, matrix + beside, columns, delta, rows, zero, zero
+            )
+            _put(out, column, beside, one, other, shares[k], count > 1, k > 0)
+        for row in range(rows):
+            entry = delta[row] * shares[k] if count > 1 else delta[row]
+            for column in range(columns):
+                add_product(gradient, matrix + row * columns + column, entry, x[column])
+            if bias != ABSENT:
+                add_product(gradient, bias + (first + k) * rows + row, entry, splat(1.0, x))
 
 
 @implements(interface.value, Dense)
@@ -152,7 +184,7 @@ def pull(
         result[i] = total + through_linear[i] if len(field.layers) > field.depth else total
 
 
-@part
+@inlined
 def _differential(
     field: Dense,
     layer: int,

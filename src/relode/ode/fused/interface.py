@@ -7,12 +7,12 @@ nodes in play, their shares).
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numba.extending import overload
 
-from relode.ode.fused.compiling import OPTIONS
+from relode.ode.fused.compiling import Function, define
 from relode.ode.fused.simd import Vectors
 
 Mix = tuple[int, int, Vectors]
@@ -48,14 +48,20 @@ def push(
     """With the tangent v in `result`: result = (∂f/∂y)·v + (∂f/∂θ)·change."""
 
 
-def implements(
-    operation: Callable[..., None], kind: type
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    def register(function: Callable[..., None]) -> Callable[..., None]:
-        @overload(operation, jit_options=OPTIONS, strict=False)
-        def choose(field: Any, *_: Any) -> Any:
-            return function if field.instance_class is kind else None
+_IMPLEMENTATIONS: dict[tuple[Callable[..., None], type], Callable[..., None]] = {}
 
+
+def implements(operation: Callable[..., None], kind: type) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        _IMPLEMENTATIONS[operation, kind] = function
         return function
 
     return register
+
+
+def _choose(operation: Callable[..., None], field: Any, *_: Any) -> Callable[..., None]:
+    return _IMPLEMENTATIONS[operation, field.instance_class]
+
+
+for _operation in (value, pull, push):
+    define(_operation, partial(_choose, _operation), inline=True)

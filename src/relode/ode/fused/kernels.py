@@ -10,8 +10,11 @@ import numpy as np
 from numpy import ndarray
 
 from relode.ode.fused.compiling import inlined, kernel
-from relode.ode.fused.simd import Vectors, scalars, vectors
+from relode.ode.fused.simd import Vectors, prefetch, scalars, vectors
 from relode.ode.fused.steps import Plan, add, advance, carry, copy, fill, load, retreat, store
+
+# A processor does not foresee a walk backward, so records are asked for this many steps early.
+AHEAD = 2
 
 
 @inlined
@@ -52,7 +55,7 @@ def forward(
     finite = True
     for block in range(begin, end):
         load(y0, block, state)
-        step = np.intp(0)
+        step = 0
         for output in range(len(plan.outputs)):
             while step < plan.outputs[output]:
                 records = state + field.state
@@ -108,6 +111,9 @@ def backward(
                 if plan.outputs[output] == step + 1:
                     add(cotangents[output], block, adjoint)
                     output -= 1
+                if len(plan.like) > 8 and step - AHEAD >= first:
+                    for i in range(size):
+                        prefetch(records + ((step - first - AHEAD) * size + i))
                 retreat(
                     field,
                     plan,
@@ -144,7 +150,7 @@ def tangent(
     moved = work + work_size(field, plan)
     for block in range(begin, end):
         load(start_change, block, moved)
-        step = np.intp(0)
+        step = 0
         for output in range(len(plan.outputs)):
             while step < plan.outputs[output]:
                 records = _kept(tape, block, plan) + step * record_size(field, plan)
@@ -166,8 +172,8 @@ def jacobian(
     result: ndarray,
     final: ndarray,
 ) -> None:
-    """S = ∂y/∂(θ, y₀) of each trajectory: its leading rows at every output in `result` (trajectories, outputs,
-    rows × columns), and all of the last one in `final`. Memory: two S, two states, an interval's records.
+    """S = ∂y/∂(θ, y₀) of each trajectory: its leading rows in `result` (trajectories, outputs, rows ×
+    columns), and all of the last one in `final`. Memory: two S, two states, an interval's records.
 
     Backward sweeps over an interval give its own Jacobians R = ∂y/∂θ and T = ∂y/∂y; then S ← T·S + (R, 0).
     """

@@ -8,18 +8,23 @@ infinity travel as they do in PyTorch.
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model
 
 INDEX = ir.IntType(32)
+# An intrinsic is called without its first argument, and returns what it describes.
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
+# In a kernel's annotations these stand for values of the Numba types below, which mypy cannot follow.
+Vector: TypeAlias = Any
+Vectors: TypeAlias = Any
 
 
-class Vector(types.Type):
+class VectorType(types.Type):
     def __init__(self, scalar: types.Float, lanes: int) -> None:
         self.scalar, self.lanes = scalar, lanes
         super().__init__(f"Vector({scalar}, {lanes})")
@@ -29,28 +34,28 @@ class Vector(types.Type):
         return ir.VectorType(ir.DoubleType() if self.scalar.bitwidth == 64 else ir.FloatType(), self.lanes)
 
 
-class Vectors(types.Type):
+class VectorsType(types.Type):
     """A pointer to vectors: `p[i]` reads and writes one, and `p + i` moves on."""
 
-    def __init__(self, vector: Vector) -> None:
+    def __init__(self, vector: VectorType) -> None:
         self.vector = vector
         super().__init__(f"Vectors({vector})")
 
 
-@register_model(Vector)
+@register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Vector) -> None:
+    def __init__(self, manager: Any, kind: VectorType) -> None:
         super().__init__(manager, kind, kind.llvm)
 
 
-@register_model(Vectors)
+@register_model(VectorsType)
 class _VectorsModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Vectors) -> None:
+    def __init__(self, manager: Any, kind: VectorsType) -> None:
         super().__init__(manager, kind, kind.vector.llvm.as_pointer())
 
 
-def _widen(context: Any, builder: Any, value: Any, kind: types.Type, vector: Vector) -> Any:
-    if isinstance(kind, Vector):
+def _widen(context: Any, builder: Any, value: Any, kind: types.Type, vector: VectorType) -> Any:
+    if isinstance(kind, VectorType):
         return value
     first = builder.insert_element(
         vector.llvm(None), context.cast(builder, value, kind, vector.scalar), INDEX(0)
@@ -79,8 +84,8 @@ def _arithmetic(function: Callable, instruction: str) -> None:
         )
         return getattr(builder, instruction)(left, right, flags=("contract",))
 
-    _typed(function, lambda *kinds: next((kind for kind in kinds if isinstance(kind, Vector)), None))
-    for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+    _typed(function, lambda *kinds: next((kind for kind in kinds if isinstance(kind, VectorType)), None))
+    for kinds in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
         lower_builtin(function, *kinds)(lower)
 
 
@@ -88,22 +93,22 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
     _arithmetic(getattr(operator, _name), _instruction)
     _arithmetic(getattr(operator, f"i{_name}"), _instruction)
 
-_typed(operator.add, lambda pointer, _: pointer if isinstance(pointer, Vectors) else None)
-_typed(operator.getitem, lambda pointer, _: pointer.vector if isinstance(pointer, Vectors) else None)
-_typed(operator.setitem, lambda pointer, *_: types.none if isinstance(pointer, Vectors) else None)
+_typed(operator.add, lambda pointer, _: pointer if isinstance(pointer, VectorsType) else None)
+_typed(operator.getitem, lambda pointer, _: pointer.vector if isinstance(pointer, VectorsType) else None)
+_typed(operator.setitem, lambda pointer, *_: types.none if isinstance(pointer, VectorsType) else None)
 
 
-@lower_builtin(operator.add, Vectors, types.Integer)
+@lower_builtin(operator.add, VectorsType, types.Integer)
 def _move(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
     return builder.gep(arguments[0], [arguments[1]])
 
 
-@lower_builtin(operator.getitem, Vectors, types.Integer)
+@lower_builtin(operator.getitem, VectorsType, types.Integer)
 def _load(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
     return builder.load(builder.gep(arguments[0], [arguments[1]]), align=4)
 
 
-@lower_builtin(operator.setitem, Vectors, types.Integer, types.Any)
+@lower_builtin(operator.setitem, VectorsType, types.Integer, types.Any)
 def _store(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
     value = _widen(context, builder, arguments[2], sig.args[2], sig.args[0].vector)
     builder.store(value, builder.gep(arguments[0], [arguments[1]]), align=4)
@@ -113,7 +118,7 @@ def _store(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
 @intrinsic
 def vectors(_: Any, array: Any, start: Any, like: Any) -> Any:
     """The memory of a contiguous `array`, from its element `start` on, as vectors of len(like) lanes."""
-    kind = Vectors(Vector(array.dtype, like.count))
+    kind = VectorsType(VectorType(array.dtype, like.count))
 
     def lower(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
         data = context.make_array(array)(context, builder, arguments[0]).data
@@ -130,6 +135,29 @@ def scalars(_: Any, pointer: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(sig.return_type))
 
     return types.CPointer(pointer.vector.scalar)(pointer), lower
+
+
+@intrinsic
+def regrouped(_: Any, pointer: Any, like: Any) -> Any:
+    """The same memory, as vectors of len(like) lanes."""
+    kind = VectorsType(VectorType(pointer.vector.scalar, like.count))
+
+    def lower(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], kind.vector.llvm.as_pointer())
+
+    return kind(pointer, like), lower
+
+
+@intrinsic
+def lane_sum(_: Any, vector: Any) -> Any:
+    def lower(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
+        value, half = arguments[0], vector.lanes // 2
+        while half:
+            value = builder.fadd(_slice(builder, value, 0, half), _slice(builder, value, half, half))
+            half //= 2
+        return builder.extract_element(value, INDEX(0))
+
+    return vector.scalar(vector), lower
 
 
 @intrinsic
@@ -166,9 +194,24 @@ def add_product(_: Any, pointer: Any, index: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Start bringing the vector at `pointer` into the cache. Any address is safe."""
+    size = pointer.vector.lanes * pointer.vector.scalar.bitwidth // 8
+
+    def lower(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INDEX, INDEX, INDEX])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        start = builder.bitcast(arguments[0], cgutils.voidptr_t)
+        for line in range(0, size, 64):  # to read, into the second level, as data
+            builder.call(function, [builder.gep(start, [INDEX(line)]), INDEX(0), INDEX(2), INDEX(1)])
+
+    return types.none(pointer), lower
+
+
+@intrinsic
 def where_less(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> Any:
     """`chosen` in the lanes where left < right, and `otherwise` in the rest, which include NaN's."""
-    vector = left if isinstance(left, Vector) else right
+    vector = left if isinstance(left, VectorType) else right
 
     def lower(context: Any, builder: Any, sig: Any, arguments: Any) -> Any:
         a, b, c, d = (

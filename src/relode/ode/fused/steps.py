@@ -53,7 +53,7 @@ def _combine(
         out[i] = total
 
 
-@part
+@inlined
 def advance(
     field: Any,
     plan: Plan,
@@ -89,7 +89,7 @@ def advance(
     _combine(plan, block, step, stages, state, work, state)
 
 
-@part
+@inlined
 def retreat(
     field: Any,
     plan: Plan,
@@ -118,7 +118,7 @@ def retreat(
             adjoint[i] += work[stage * width + i]
 
 
-@part
+@inlined
 def carry(
     field: Any,
     plan: Plan,
