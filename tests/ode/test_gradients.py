@@ -155,6 +155,7 @@ def test_other_modes_refuse_second_derivatives_and_do_not_give_zeros(gradient, s
         torch.autograd.functional.jvp(states, torch.ones(1).double(), torch.ones(1).double())
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_function_transforms_see_through_a_fixed_step_solve():
     field, y0 = relode.LayerField(2, 2).double(), torch.randn(3, 2).double()
 

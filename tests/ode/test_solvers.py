@@ -152,6 +152,22 @@ def test_interpolated_inputs_agree_with_scipy(solver, hold):
     np.testing.assert_allclose(states.flatten(), expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("hold", ["zoh", "linear", "cubic"])
+def test_shared_inputs_meet_each_trajectory_at_its_own_times(hold):
+    times, inputs, y0 = torch.tensor([[0, 0], [0.3, 1], [1, 1.5]]), torch.randn(3, 1), torch.randn(2, 2, 1)
+    options = {"solver": FixedStep(), "inputs": inputs, "hold": hold}
+    alone = [solve(lambda t, y, u: u * t - y, y0[i], times[:, i], **options) for i in range(2)]
+    torch.testing.assert_close(solve(lambda t, y, u: u * t - y, y0, times, **options), torch.stack(alone, 1))
+
+
+def test_torchdiffeq_can_solve_a_built_in_field():
+    field, y0 = relode.LayerField(2, 3, control="piecewise_linear").double(), torch.randn(3, 2).double()
+    times = torch.tensor([0, 1]).double()
+    torch.testing.assert_close(
+        torchdiffeq.odeint(field, y0, times), solve(field, y0, times), rtol=0, atol=1e-5
+    )
+
+
 def test_a_replayed_solve_has_the_direct_gradient_as_its_derivative():
     solver, y0 = Replay("dopri5", 1e-2, 1e-2), ONE.clone().requires_grad_()
     assert torch.autograd.gradcheck(

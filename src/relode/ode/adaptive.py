@@ -50,7 +50,7 @@ class Stepper:
         from torchdiffeq import odeint  # it loads SciPy's integrators, which fixed steps can do without
 
         self.slope, self.leg, self.places = slope, leg, places
-        self.first_slope, self.last_slope = first_slope, state
+        self.first_slope, self.last_slope, self.length = first_slope, state, leg.length
         self.knots: list[float] = []
         self.tries, self.passed, self.met_non_finite = 0, 0, False
         if leg.length == 0 or state.numel() == 0:
@@ -89,7 +89,7 @@ class Stepper:
 
     def callback_step(self, s: Tensor, state: Tensor, size: Tensor) -> None:
         place, step = s.item(), size.item()
-        self.stride = step * self.leg.length
+        self.stride = step * self.length
         passed = bisect.bisect(self.places, place)
         self.tries = self.tries + 1 if passed == self.passed else 1
         self.passed = passed
@@ -101,7 +101,7 @@ class Stepper:
             if self.met_non_finite and not overflowing:
                 raise failures.non_finite(self._time(place))
             raise failures.blow_up(self._time(place), largest)
-        if self.tries > self.solver.step_budget + self.leg.length / (self.solver.max_step or math.inf):
+        if self.tries > self.solver.step_budget + self.length / (self.solver.max_step or math.inf):
             self._look_for_blow_up(place, state)
             raise failures.spent_budget(self._time(place), self.solver.step_budget)
 

@@ -37,9 +37,8 @@ class Drive:
         samples = values.cpu().numpy()
         if times.shape[1] == 1:
             return cls(values.new_tensor(_spline(times[:, 0], samples)))
-        samples = np.broadcast_to(
-            samples.reshape(len(times), -1, samples.shape[-1]), (*times.shape, samples.shape[-1])
-        )
+        if samples.ndim == 2:
+            samples = np.broadcast_to(samples[:, None], (*times.shape, samples.shape[-1]))
         each = [_spline(own, samples[:, index]) for index, own in enumerate(times.T)]
         return cls(values.new_tensor(np.stack(each, axis=2)))
 

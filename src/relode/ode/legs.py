@@ -34,8 +34,10 @@ class Leg(NamedTuple):
 
     def time(self, s: float) -> np.ndarray:
         """Measured from the nearer end, so that no rounding error leads out of the leg."""
+        if not 0 < s < 1:
+            return self.start if s <= 0 else self.end
         span = self.end - self.start
-        return self.start + max(s, 0) * span if s < 0.5 else self.end - max(1 - s, 0) * span
+        return self.start + s * span if s < 0.5 else self.end - (1 - s) * span
 
     def slope(
         self,
@@ -49,9 +51,8 @@ class Leg(NamedTuple):
         """dy/ds within the `step` between two values of s."""
         moment = Moment(self.time(step[0]), self.time(step[1]), self.time(s), memo)
         fraction = np.array([self.offset + min(max(s, 0), 1) * self.share])
-        return evaluate(field, drive, moment, self.interval, fraction, state) * spread(
-            self.end - self.start, state
-        )
+        slope, span = evaluate(field, drive, moment, self.interval, fraction, state), self.end - self.start
+        return slope * (span.item() if len(span) == 1 else spread(span, state))
 
 
 def breakpoints(field: Field) -> np.ndarray:

@@ -39,11 +39,13 @@ class Moment(NamedTuple):
         return int(first), shares
 
 
-def moment_of(t: Tensor | float) -> Moment:
-    """The moment that `t` carries, or else the instant that it names."""
+def moment_of(t: Tensor | float, horizon: float | None = None) -> Moment:
+    """The moment that `t` carries, or else the instant that it names, brought within a `horizon`: other
+    libraries' solvers step past the end."""
     moment = getattr(t, "moment", None)
     if moment is None:
         time = torch.as_tensor(t, dtype=torch.float64).detach().cpu().numpy().reshape(-1)
+        time = time if horizon is None else time.clip(0, horizon)
         moment = Moment(time, time, time, {})
     return moment
 

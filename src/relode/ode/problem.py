@@ -62,6 +62,8 @@ def read_inputs(
         )
     if not inputs.isfinite().all():
         raise InputError("inputs hold a NaN or an infinity.")
+    if inputs.ndim == 2 and y0.ndim > 2 and times.shape[1] > 1:
+        inputs = inputs.expand(*y0.shape[:-1], -1, -1).movedim(-2, 0)
     return Drive.through(times, inputs, hold or "zoh")
 
 

@@ -66,7 +66,7 @@ class ControlledField(nn.Module):
         self, table: Callable[[], Sequence[Tensor]], t: Tensor, y: Tensor, u: Tensor | None = None
     ) -> Tensor:
         """The field at `t` with the weights `table()`."""
-        moment = moment_of(t)
+        moment = moment_of(t, self.control.horizon)
         if self.control in moment.memo:  # a caller that maps over moments gives every node's share
             return self.velocity([torch.tensordot(moment.memo[self.control], w, 1) for w in table()], y, u)
         if self not in moment.memo:
