@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from relode.errors import InputError
 from relode.relu.algebra import affine, sequential
-from relode.relu.measure import measure
+from relode.relu.measure import dead_units, measure, sample
 from relode.relu.pieces import linear_pieces
 from relode.relu.polynomial import approximate
 from relode.relu.products import product, square_net
@@ -16,7 +16,7 @@ from relode.relu.tents import bump_net, iterated_tent
 @pytest.mark.parametrize("depth", [1, 4, 12])
 def test_pieces_give_the_closed_form_errors_of_the_square(depth):
     found = measure(square_net(depth, (-1, 2)), "square", (-1, 2))
-    assert (found.pieces, found.dead_units) == (2**depth, 0)
+    assert found.pieces == 2**depth
     assert found.max_error == found.highest == pytest.approx(9 * 4.0 ** -(depth + 1), rel=1e-7, abs=0)
     assert found.mse == pytest.approx(81 * 16.0**-depth / 30, rel=1e-7, abs=0)
     assert abs(found.lowest) < 1e-14
@@ -66,8 +66,8 @@ def test_knots_without_a_kink_are_not_counted():
 
 
 def test_units_that_never_fire_are_dead():
-    assert measure(bump_net(3), "bump", (0, 1)).dead_units == 1  # the first layer's empty sum
-    assert measure(square_net(3), "square", (0, 0.2)).dead_units == 2  # x and t(x) stay below ½
+    assert dead_units(bump_net(3), sample((0, 1))) == 1  # the first layer's empty sum
+    assert dead_units(square_net(3), sample((0, 0.2))) == 2  # x and t(x) stay below ½
 
 
 def test_a_float32_net_is_measured_in_float32():

@@ -71,6 +71,11 @@ def test_the_bound_covers_the_rounding_of_an_interval_far_from_zero():
     assert report.round_off > 1e-4
 
 
+def test_a_polynomial_is_evaluated_to_its_last_digits_where_its_terms_cancel():
+    x = 100 + FRACTIONS
+    np.testing.assert_allclose(evaluate([1e8, -4e6, 6e4, -400, 1], x), (x - 100) ** 4, rtol=1e-15, atol=1e-22)
+
+
 @pytest.mark.parametrize("terms", [[0], [2.5], [1, -2], [0.5, 4, 0, 0]])
 def test_degrees_0_and_1_are_exact(terms):
     net, report = approximate(terms, (-1, 3), 1e-12)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relode.errors import InputError
-from relode.relu.measure import measure
+from relode.relu.measure import dead_units, measure
 from relode.relu.minimax import Minimax
 from relode.relu.products import square_net
 from relode.relu.width3 import Scaled, TentNet, constructed_start, random_start, tent_start
@@ -21,7 +21,7 @@ def test_any_tent_net_is_a_plain_net_of_width_3_with_every_piece_and_no_dead_uni
     assert [layer.out_features for layer in list(net)[::2]] == [3] * depth + [1]
     torch.testing.assert_close(net(X), tents(X), rtol=0, atol=1e-11)
     found = measure(net, [0], (0, 1))
-    assert (found.pieces, found.dead_units) == (2**depth, 0)
+    assert (found.pieces, dead_units(net, X.numpy())) == (2**depth, 0)
 
 
 @pytest.mark.parametrize("depth", [4, 8])

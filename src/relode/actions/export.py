@@ -5,16 +5,16 @@ import json
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from relode.actions.export_formats import write_onnx, write_program
 from relode.actions.predict import check_output
 from relode.actions.terminal import show_notes
 from relode.config.reading import read_settings
@@ -28,24 +28,20 @@ from relode.relu.measure import sample
 from relode.storage import write_bytes
 from relode.training.checkpoints import read_model
 
-# Graphs are unrolled, and tracing takes some hundredths of a second for each layer or field evaluation.
+# Graphs are unrolled, and tracing takes some hundredths of a second for each evaluation of a field.
 MOST_EVALUATIONS = 4096
-# The last version in which onnxruntime has every operator that the fields need in float64.
-OPSET = 18
 # How far the file's outputs may be from the model's, relative to their size.
 AGREEMENT = {torch.float64: 1e-10, torch.float32: 1e-3}
-
-Written = tuple[bytes, Callable[[Tensor], Tensor]]  # a file, and the function that loading it gives
 
 
 def export(settings: Settings) -> None:
     output = Path(settings.output or "").expanduser()
-    write = {".onnx": _onnx, ".pt2": _program}.get(output.suffix.lower())
+    write = {".onnx": write_onnx, ".pt2": write_program}.get(output.suffix.lower())
     if write is None:
         raise InputError(
             "action=export needs output=FILE.onnx for ONNX, or output=FILE.pt2 for torch.export."
         )
-    if write is _onnx and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+    if write is write_onnx and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError("ONNX needs an optional extra: pip install 'relode[onnx]'. Or use output=FILE.pt2.")
     if output.is_dir():
         raise InputError(f"output={output} is a folder. Name a file.")
@@ -57,22 +53,18 @@ def export(settings: Settings) -> None:
     notes, probes = [], _probes(model)
     with torch.no_grad():
         expected = model(probes)
-    if write is _onnx and isinstance(model, ImagePredictor) and probes.dtype == torch.float64:
+    if write is write_onnx and isinstance(model, ImagePredictor) and probes.dtype == torch.float64:
         notes.append("The file is in float32, since onnxruntime has no convolution in float64.")
         model, probes = model.float(), probes.float()
     description = _description(model)
     try:
         with _quiet():
-            batch = ({0: torch.export.Dim("batch")},)
-            program = torch.export.export(
-                model.requires_grad_(False), (probes[:3].clone(),), dynamic_shapes=batch
-            )
-            content, loaded = write(program, json.dumps(description))
+            content, loaded = write(model.requires_grad_(False), probes[:3].clone(), json.dumps(description))
             found = torch.cat([loaded(probes[:1]), loaded(probes[1:])])
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:200]
+        cause = str(error).strip().partition("\n")[0][:160].rstrip(". ")
         raise RelodeError(
-            f"The model cannot be exported as {output.suffix}: {type(error).__name__}: {cause} "
+            f"The model cannot be exported as {output.suffix}: {type(error).__name__}: {cause}. "
             "A field of your own must not branch on values, and needs operators that the format has."
         ) from None
     difference = _difference(found, expected)
@@ -137,7 +129,7 @@ def _probes(model: ReluNet | Predictor) -> Tensor:
             )
         else:
             mean, deviation = next(scalings)
-            columns.append(mean + deviation * torch.randn(rows, generator=generator, dtype=like.dtype))
+            columns.append(mean + deviation * like.new_empty(rows).uniform_(-1, 1, generator=generator))
     probes = torch.stack(columns, 1)
     return probes.masked_fill(torch.rand(probes.shape, generator=generator) < 0.1, math.nan)
 
@@ -154,55 +146,6 @@ def _difference(found: Tensor, expected: Tensor) -> float:
         return math.inf
     misses, sizes = (values.abs().movedim(1, 0).flatten(1).amax(1) for values in (found - expected, expected))
     return (misses / torch.where(sizes > 0, sizes, 1)).max().item()
-
-
-def _program(program: torch.export.ExportedProgram, description: str) -> Written:
-    file = io.BytesIO()
-    torch.export.save(program, file, extra_files={"relode.json": description})
-    return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
-
-
-def _onnx(program: torch.export.ExportedProgram, description: str) -> Written:
-    import onnxruntime
-
-    converted = torch.onnx.export(
-        program,
-        input_names=["input"],
-        output_names=["output"],
-        opset_version=OPSET,
-        custom_translation_table=_exact_scalars(),
-        optimize=False,  # the optimiser drops factors near 1 and terms near 0
-        verbose=False,
-    )
-    assert converted is not None
-    graph = converted.model
-    converted.rename_axes({graph.graph.inputs[0].shape[0]: "batch"})
-    graph.metadata_props["relode"] = description
-    for node in graph.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this installation
-    content, options = converted.model_proto.SerializeToString(), onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    return content, lambda inputs: torch.from_numpy(session.run(None, {"input": inputs.numpy()})[0])
-
-
-def _exact_scalars() -> dict[Any, Any]:
-    """PyTorch's own translations round a Python number, such as a step size, to float32."""
-    from onnxscript import ir
-    from onnxscript import opset18 as op
-
-    def scalar(
-        value: Any, dtype: int = 1, layout: str = "", device: str = "", pin_memory: bool = False
-    ) -> Any:
-        return op.Cast(
-            op.Constant(value=ir.tensor(np.array(value))) if np.isscalar(value) else value, to=dtype
-        )
-
-    def add(first: Any, second: Any, alpha: float = 1.0) -> Any:
-        second = scalar(second, first.dtype) if np.isscalar(second) else second
-        return op.Add(first, second if alpha == 1 else op.Mul(second, scalar(alpha, first.dtype)))
-
-    return {torch.ops.aten.scalar_tensor.default: scalar, torch.ops.aten.add.Tensor: add}
 
 
 @contextmanager

@@ -23,7 +23,6 @@ class Measurement:
     lowest: float  # the least and the greatest of net − target
     highest: float
     pieces: int | None  # None if there are too many to list
-    dead_units: int
 
 
 def sample(interval: Interval, count: int = SAMPLES) -> np.ndarray:
@@ -55,14 +54,12 @@ def measure(net: nn.Sequential, target: Target, interval: Interval, smooth: bool
         mse = np.average(inside**2 @ weights / 2, weights=np.diff(edges))
         peaks = [_extremes(pieces, target, edges, sign) for sign in (1, -1)]
         errors = errors_at(net, target, np.concatenate([points, *peaks]), interval)
-        points = np.concatenate([points, (pieces.knots[:-1] + pieces.knots[1:]) / 2])
     return Measurement(
         float(np.abs(errors).max()),
         float(mse),
         float(errors.min()),
         float(errors.max()),
         None if pieces is None else pieces.count,
-        dead_units(net, points),
     )
 
 

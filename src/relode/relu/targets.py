@@ -49,7 +49,7 @@ def evaluate(target: Target, x: np.ndarray) -> np.ndarray:
     """The target at the points x, in float64 and in the shape of x. Values must be finite and real."""
     function, points = resolve(target), np.asarray(x, float).ravel()
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), torch.no_grad():
-        values = _call(function, points) if callable(function) else np.polyval(function[::-1], points)
+        values = _call(function, points) if callable(function) else _horner(function, points)
     bad = ~np.isfinite(values) | (values.imag != 0)
     if bad.any():
         raise InputError(
@@ -57,6 +57,29 @@ def evaluate(target: Target, x: np.ndarray) -> np.ndarray:
             "Choose an interval on which it is."
         )
     return values.real.astype(float).reshape(np.shape(x))
+
+
+def _horner(coefficients: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Horner's rule with each rounding error recovered and summed, as if in twice the precision.
+
+    The plain rule would lose more to cancellation than the error of the net that it is to judge.
+    """
+    value, lost = np.full_like(x, coefficients[-1]), np.zeros_like(x)
+    x_high, x_low = _halves(x)
+    for coefficient in coefficients[-2::-1]:
+        (high, low), product = _halves(value), value * x
+        lost = lost * x + (high * x_high - product + high * x_low + low * x_high + low * x_low)
+        value = product + coefficient
+        added = value - product
+        lost += (product - (value - added)) + (coefficient - added)
+    return value + lost
+
+
+def _halves(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Dekker's split into two terms of 26 bits, whose products are exact."""
+    spread = (2**27 + 1) * values
+    high = spread - (spread - values)
+    return high, values - high
 
 
 def _call(function: Callable[[Any], Any], points: np.ndarray) -> np.ndarray:

@@ -58,7 +58,7 @@ class ConstructedTask(FunctionTask):
 
     def _square(self) -> nn.Sequential:
         coefficients, reach = self.quadratic(), np.abs(self.interval).max()
-        net = parabola(*self.needed("depth"), coefficients=coefficients, interval=self.interval)
+        net = parabola(self.needed("depth")[0], coefficients, self.interval)
         return self._series(net, float(np.abs(coefficients) @ [1, reach, reach**2]))
 
     def _takagi(self) -> nn.Sequential:
@@ -67,6 +67,11 @@ class ConstructedTask(FunctionTask):
         terms = min(depth + LIMIT_TERMS, MAX_DEPTH)
         self.target = partial(takagi_series, terms=terms, denominator=denominator)
         self.name = f"Takagi series, d = {denominator:g}"
+        if 2.0**-depth < 256 * torch.finfo(self.dtype).eps:
+            self.notes.append(
+                "Floating-point inputs have too few digits to show so many tents, so the measured error may be "
+                "far below that on the real numbers. The bound holds for both."
+            )
         return self._series(net, float(net.range.max()))
 
     def _series(self, net: Net, magnitude: float) -> nn.Sequential:

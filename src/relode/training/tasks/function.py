@@ -44,7 +44,12 @@ class FunctionTask(Task):
 
     def identify_target(self) -> None:
         points = sample(self.interval, 256)
-        self.identify(points, evaluate(self.target, points))
+        self.identify(points, values := evaluate(self.target, points))
+        if (largest := np.abs(values).max()) and not 1e-100 <= largest <= 1e100:
+            raise InputError(
+                f"The function's values reach {largest:.1e} in size, and squared errors can be held only for "
+                "1e-100 to 1e100. Rescale the function, or change data.interval."
+            )
 
     def scores(self, found: Measurement) -> Metrics:
         """The errors of `model`, and its size."""

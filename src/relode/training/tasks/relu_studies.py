@@ -10,7 +10,7 @@ from relode.config.settings import Settings
 from relode.errors import InputError
 from relode.figures import relu
 from relode.relu.checks import checked_count
-from relode.relu.measure import errors_at, measure, sample
+from relode.relu.measure import dead_units, errors_at, measure, sample
 from relode.relu.products import parabola
 from relode.relu.targets import evaluate
 from relode.relu.tents import takagi_net
@@ -111,8 +111,9 @@ class TrainedByStart(Width3Task):
         trained = {key: trainee.in_own_units() for key, trainee in self.trainees.items()}
         for (start, depth, seed), net in [*nets.items(), *trained.items()]:
             found = measure(net, self.target, self.interval)
-            scores = {"rmse": found.mse**0.5, "max_error": found.max_error, "dead_units": found.dead_units}
-            self.rows.append({"start": start, "depth": depth, "seed": seed, **scores, "pieces": found.pieces})
+            row = {"start": start, "depth": depth, "seed": seed, "rmse": found.mse**0.5}
+            row |= {"max_error": found.max_error, "pieces": found.pieces}
+            self.rows.append(row | {"dead_units": dead_units(net, sample(self.interval))})
         if collapsed := sum(row["pieces"] == 1 for row in self.rows if row["start"] != "hand-set"):
             self.notes.append(
                 f"{collapsed} of the {len(trained)} trained nets ended as a constant or a line."

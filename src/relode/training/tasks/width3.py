@@ -12,7 +12,7 @@ from relode.models.relu import ReluNet
 from relode.optim.criteria import Criterion
 from relode.optim.fit import Fit
 from relode.relu.checks import checked_count
-from relode.relu.measure import dead_units, measure
+from relode.relu.measure import dead_units, measure, sample
 from relode.relu.minimax import Minimax, WeightedSquares
 from relode.relu.pieces import linear_pieces
 from relode.relu.targets import resolve
@@ -63,7 +63,8 @@ class Trainee:
     def stages(self, title: str = "") -> Generator[Stage, Outcome, str | None]:
         """Returns why training diverged, if it did."""
         trained = []
-        for self.init, self.net in self.starts.items():
+        for init, net in self.starts.items():
+            self.init, self.net = init, net
             if isinstance(self.net, TentNet):
                 if error := (yield self._stage(f"{title}tents' peaks and sum", self.fit(), 1 / 4)).error:
                     return error
@@ -153,8 +154,9 @@ class Width3Task(FunctionTask):
         misses: Tensor = (self.trainee.net(self.trainee.inputs) - self.trainee.outputs).double()
         mse = misses.square().mean().item()
         loss = misses.abs().max().item() if self.trainee.is_minimax else mse
-        metrics = {"train/loss": loss, "train/mse": mse * self.problem.scale * self.problem.scale}
-        metrics |= self.scores(found) | {"net/dead_units": found.dead_units, "net/init": self.trainee.init}
+        metrics: Metrics = {"train/loss": loss, "train/mse": mse * self.problem.scale * self.problem.scale}
+        lost = dead_units(self.model.net, sample(self.interval))
+        metrics |= self.scores(found) | {"net/dead_units": lost, "net/init": self.trainee.init}
         metrics |= errors("hand_set", measure(self.hand_set(self.depth), self.target, self.interval))
         coefficients = resolve(self.target)
         degree = torch.inf if callable(coefficients) else len(coefficients) - 1
@@ -162,13 +164,13 @@ class Width3Task(FunctionTask):
             self.notes.append(
                 "The hand-set net is that of the parabola through the function's ends and middle."
             )
-        dead = f"{found.dead_units} of its {3 * self.depth} units are dead: zero on the whole interval."
+        dead = f"{lost} of its {3 * self.depth} units are dead: zero on the whole interval."
         remedy = "" if self.trainee.init == "tent" else " model.init=tent starts with every unit alive."
         if found.pieces == 1 and degree > 1:
             return metrics | {
                 "net/warning": f"The net has collapsed to a constant or a line, and {dead}{remedy}"
             }
-        if found.dead_units:
+        if lost:
             self.notes.append(f"The net has lost capacity, since {dead}{remedy}")
         return metrics
 
