@@ -287,7 +287,7 @@ def threads():
         torch.set_num_threads(count)
         return function()
 
-    os.sched_setaffinity(0, CORES)
+    os.sched_setaffinity(0, CORES)  # PyTorch's threads start here, and inherit it
     rows = []
     for work in (layer(8, samples=16_384), layer(32, samples=4096)):
         functions = [partial(on, count, by_relode(work)) for count in (1, 2)]

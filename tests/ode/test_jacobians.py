@@ -107,3 +107,10 @@ def test_a_non_finite_state_is_an_error_and_not_a_jacobian(backend):
         trajectory_jacobian(scheme, y0, 1, backend)
     with pytest.raises(relode.SolveError, match="non-finite"):
         pull_back_each(scheme, y0, backend)
+
+
+def test_samples_that_interact_have_no_jacobians_of_their_own():
+    y0 = torch.randn(3, 2)
+    scheme = make_scheme(lambda t, y: y.mean(0) - y, y0, read_times([0, 1], y0), relode.FixedStep(), None)
+    with pytest.raises(relode.InputError, match="on its own"):
+        trajectory_jacobian(scheme, y0, 2)

@@ -115,7 +115,10 @@ def test_a_lone_trajectory_is_right_in_float32():
     )
 
 
-def test_a_thread_count_always_gives_the_same_bits(monkeypatch):
+@pytest.mark.parametrize("pool", [False, True], ids=["PyTorch's threads", "a pool"])
+def test_a_thread_count_always_gives_the_same_bits(monkeypatch, pool):
+    if pool:
+        monkeypatch.setattr("relode.ode.fused.threads._openmp", lambda process: None)
     monkeypatch.setattr("relode.ode.fused.launch.LEAST_WORK", 1)
     arguments = relode.LayerField(5, 3).double(), torch.randn(333, 5).double(), [0, 1]
     runs = []

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
 
+from relode.errors import InputError
 from relode.ode.controls import Control
 from relode.ode.fields.base import ControlledField
 from relode.ode.moment import Moment, moment_of
@@ -95,6 +96,11 @@ def _alone(field: Field, evaluation: Evaluation) -> Tensor:
     *found, by_state = torch.autograd.grad(
         value, [*weights, state], entries, is_grads_batched=True, allow_unused=True
     )
+    coupled = by_state.view(batch, width, batch, width).ne(0).any(dim=3).any(dim=1).fill_diagonal_(False)
+    if coupled.any() and by_state.isfinite().all():
+        raise InputError(
+            "Gauss-Newton needs a field that treats each sample on its own. Use another optimiser."
+        )
     blocks = [
         state.new_zeros(batch, width, weight.numel()) if block is None else block.reshape(batch, width, -1)
         for weight, block in zip(weights, found, strict=True)

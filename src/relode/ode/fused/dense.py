@@ -12,12 +12,13 @@ from relode.ode.fused import interface
 from relode.ode.fused.activations import SOFTPLUS, activate, scale_by_slope
 from relode.ode.fused.compiling import inlined
 from relode.ode.fused.interface import Mix, implements
-from relode.ode.fused.simd import Vector, Vectors, add_product, splat
+from relode.ode.fused.simd import Vector, Vectors, add_product, prefetch, splat
 
 # The columns of Dense.layers. The last two are places in the record; a layer with no activation has
 # no place for its result there, and one with no bias has none among the weights.
 ROWS, COLUMNS, MATRIX, BIAS, SOURCE, TARGET = range(6)
 ABSENT = -1
+AHEAD = 4  # records
 
 
 class Dense(NamedTuple):
@@ -122,15 +123,20 @@ def _transposed(
     """The products of one layer's Jacobians with `delta`: out = Wᵀ·delta, and gradient += delta·(xᵀ, 1)."""
     first, count, shares = mix
     rows, columns, zero = field.layers[layer, ROWS], field.layers[layer, COLUMNS], splat(0.0, x)
+    # A processor does not foresee a walk backward through the records, so earlier ones are asked for now.
+    early = x + -AHEAD * field.slot
     for k in range(count):
         matrix, bias = field.layers[layer, MATRIX] + (first + k) * rows * columns, field.layers[layer, BIAS]
         for column in range(0, columns, 2):
+            prefetch(early + column)
+            prefetch(early + (column + 1))
             beside = column + 1 if column + 1 < columns else column
             one, other = _two_products(
                 weights, matrix + column, matrix + beside, columns, delta, rows, zero, zero
             )
             _put(out, column, beside, one, other, shares[k], count > 1, k > 0)
         for row in range(rows):
+            prefetch(early + (columns + row))
             entry = delta[row] * shares[k] if count > 1 else delta[row]
             for column in range(columns):
                 add_product(gradient, matrix + row * columns + column, entry, x[column])

@@ -10,11 +10,8 @@ import numpy as np
 from numpy import ndarray
 
 from relode.ode.fused.compiling import inlined, kernel
-from relode.ode.fused.simd import Vectors, prefetch, scalars, vectors
+from relode.ode.fused.simd import Vectors, scalars, vectors
 from relode.ode.fused.steps import Plan, add, advance, carry, copy, fill, load, retreat, store
-
-# A processor does not foresee a walk backward, so records are asked for this many steps early.
-AHEAD = 2
 
 
 @inlined
@@ -97,7 +94,7 @@ def backward(
     state, steps, size = adjoint + field.state, len(plan.intervals), record_size(field, plan)
     length = section if section else steps
     fill(gradient, len(weights), 0.0)
-    for block in range(begin, end):
+    for block in range(end - 1, begin - 1, -1):  # the last records written are still in the cache
         fill(adjoint, field.state, 0.0)
         output = len(plan.outputs) - 1
         for first in range((steps - 1) // length * length, -1, -length):
@@ -111,9 +108,6 @@ def backward(
                 if plan.outputs[output] == step + 1:
                     add(cotangents[output], block, adjoint)
                     output -= 1
-                if len(plan.like) > 8 and step - AHEAD >= first:
-                    for i in range(size):
-                        prefetch(records + ((step - first - AHEAD) * size + i))
                 retreat(
                     field,
                     plan,

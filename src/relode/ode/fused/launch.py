@@ -1,9 +1,6 @@
 """Calling the kernels with tensors, on as many threads as PyTorch uses."""
 
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,18 +12,13 @@ from relode.ode.checkpoint import section_length
 from relode.ode.fused import kernels
 from relode.ode.fused.layout import lay_out
 from relode.ode.fused.memory import empty
+from relode.ode.fused.threads import side_by_side
 from relode.ode.stepping import Scheme
 
 # Multiplications that a thread must have to do before waking it pays.
 LEAST_WORK = 4_000_000
 # The lanes onto which a gradient is folded while it is summed.
 SUM_LANES = 8
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """Keyed by process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(max_workers=256, thread_name_prefix="relode")
 
 
 def _array(tensor: Tensor, *shape: int) -> np.ndarray:
@@ -125,6 +117,4 @@ class Launch:
         # Neighbouring threads stay a page apart, or one's prefetching would take the other's cache lines.
         memory = self._empty(threads, size + 1024)
         edges = [thread * layout.blocks // threads for thread in range(threads + 1)]
-        pool = _pool(os.getpid())
-        others = [pool.submit(kernel, *edges[i : i + 2], memory[i], *shared) for i in range(1, threads)]
-        return memory, [kernel(0, edges[1], memory[0], *shared), *(other.result() for other in others)]
+        return memory, side_by_side(lambda i: kernel(edges[i], edges[i + 1], memory[i], *shared), threads)

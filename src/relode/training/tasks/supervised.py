@@ -168,7 +168,7 @@ class SupervisedTask(Task):
 
     def figures(self) -> Figures:
         model, outputs = self.model, self.outputs[self.shown].cpu()
-        inputs, targets = self.test if self.shown == "test" else self.train
+        _, targets = self.test if self.shown == "test" else self.train
         figures = inside(model, self.objective_on(8))
         if model.classes is None:
             pairs = targets.cpu().numpy(), outputs.numpy()
