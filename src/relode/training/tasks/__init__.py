@@ -28,6 +28,7 @@ BY_MODEL = {
 }
 # Experiments that compare several models in one run.
 STUDIES: dict[str, str] = {
+    "adjoint_study": "adjoint_study:AdjointStudy",
     "takagi_family": "relu_studies:TakagiFamily",
     "parabolas": "relu_studies:Parabolas",
     "activations": "relu_studies:Activations",

@@ -1,0 +1,1 @@
+"""Testing a task's gradient, and measuring what each gradient mode costs."""

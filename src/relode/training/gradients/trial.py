@@ -1,0 +1,130 @@
+"""The gradient test: finite differences vouch for backpropagation, and that for the gradient under test."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from relode.errors import SolveError
+from relode.optim.differences import TOLERANCE, Finding, compare
+from relode.optim.taylor import Line, Taylor, scales
+from relode.training.gradients.subject import Subject
+
+# For float32, and for the adjoint of a field with kinks: a step across one is only first-order accurate.
+WIDE_TOLERANCE = 1e-3
+# Where the test is repeated, as shares of the weights' size, if a kink or a minimum may have spoilt it.
+OFFSETS = (1e-3, 3e-2)
+# An adjoint that is further off than this at the weights themselves is of no use there, whatever it is nearby.
+USELESS = 0.1
+DIRECTIONS = 6
+
+
+@dataclass
+class Trial:
+    """The test at one `point`, `offset` away from the model's weights."""
+
+    point: Tensor
+    offset: float
+    exact: Tensor  # by backpropagation in float64
+    tested: Tensor
+    findings: list[Finding]
+    tolerance: float
+    failure: str | None  # why there is no tested gradient
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.exact.isfinite().all() and self.tested.isfinite().all())
+
+    @property
+    def wrong(self) -> list[Finding]:
+        """Where backpropagation itself disagrees with the loss, the worst first."""
+        return sorted((x for x in self.findings if x.error), key=lambda x: x.truth / x.error)
+
+    @property
+    def unclear(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.is_clear]
+
+    @property
+    def doubt(self) -> int:
+        """Agreement with finite differences is surer than disagreement, which a kink can fake."""
+        return 1 if self.wrong else 2 if self.unclear else 0
+
+    @property
+    def passed(self) -> bool:
+        return not self.doubt and self.error(self.tested) <= self.tolerance
+
+    def error(self, gradient: Tensor) -> float:
+        """‖gradient − truth‖ / ‖truth‖. The truth is `exact`, except where finite differences refute that."""
+        error, truth = (gradient - self.exact).norm().item(), self.exact.norm().item()
+        if self.wrong:
+            error = math.hypot(error, *(finding.error for finding in self.findings))
+            truth = math.hypot(*(finding.truth for finding in self.findings))
+        return error / truth if truth else error and math.inf
+
+
+class Examiner:
+    """Tests the gradient `mode` of `subject`. `precise` is the same loss in float64, and may be the same object.
+
+    The `reference` mode, on the torch backend, gives the exact gradient.
+    """
+
+    def __init__(
+        self, subject: Subject, precise: Subject, mode: str, seed: int, reference: str = "direct"
+    ) -> None:
+        self.subject, self.precise, self.mode, self.reference = subject, precise, mode, reference
+        self.generator = torch.Generator().manual_seed(seed)
+        self.scale = scales(subject.start, list(subject.sizes.values()))
+
+    def trials(self) -> tuple[Trial, Trial]:
+        """The trial at the weights themselves, and the one that decides.
+
+        A wrong gradient is wrong nearby too. A kink is not there any more, nor is a gradient lost in round-off.
+        """
+        trials = [first := self._trial(0.0)]
+        is_adjoints_fault = self.mode == "adjoint" and not first.doubt
+        if not first.is_finite or (is_adjoints_fault and first.error(first.tested) > USELESS):
+            return first, first
+        for offset in OFFSETS:
+            if not trials[-1].passed:
+                try:
+                    trials.append(self._trial(offset))
+                except SolveError:
+                    break
+        return first, min(trials, key=lambda trial: (not trial.passed, trial.doubt))
+
+    def taylor(self, trial: Trial) -> Taylor:
+        """Along the first of a few random lines on which no kink or inflection spoils the exact gradient's order."""
+        self._freeze(trial.point)
+        lines: list[tuple[float, Line]] = []
+        for _ in range(1 if trial.wrong or not trial.is_finite else DIRECTIONS):
+            line = Line(self.precise.loss, trial.point, self._direction())
+            miss = abs(line.taylor(trial.exact).order - 2)
+            lines.append((math.inf if math.isnan(miss) else miss, line))
+            if miss < 0.05:
+                break
+        return min(lines, key=lambda entry: entry[0])[1].taylor(trial.tested)
+
+    def _trial(self, offset: float) -> Trial:
+        subject, precise, failure = self.subject, self.precise, None
+        point = (subject.start + offset * self._direction()).to(subject.dtype).double()
+        self._freeze(point)
+        exact = precise.gradient(point, gradient=self.reference, backend="torch")
+        try:
+            tested = subject.gradient(point, **subject.mode(self.mode))
+        except SolveError as error:
+            tested, failure = torch.full_like(exact, math.nan), str(error)
+        is_finite = exact.isfinite().all()
+        findings = compare(precise.loss, point, exact, subject.sizes, self.generator) if is_finite else []
+        is_rough = subject is not precise or (self.mode == "adjoint" and precise.has_kinks)
+        return Trial(
+            point, offset, exact, tested, findings, WIDE_TOLERANCE if is_rough else TOLERANCE, failure
+        )
+
+    def _freeze(self, point: Tensor) -> None:
+        for subject in {self.subject, self.precise}:
+            if not math.isfinite(subject.freeze(point)):
+                raise SolveError("The loss is not finite at these weights, so it has no gradient to test.")
+
+    def _direction(self) -> Tensor:
+        return self.scale * torch.randn(len(self.scale), generator=self.generator, dtype=torch.float64)
