@@ -15,7 +15,7 @@ from relode.models.series_state import Trials
 
 def predict(model: SeriesModel, settings: Settings, stored: Settings) -> list[str]:
     table, notes = _read(settings, stored), list[str]()
-    columns = Columns(**{field.name: model.columns[field.name] for field in dataclasses.fields(Columns)})
+    columns = Columns(**{field.name: model.facts[field.name] for field in dataclasses.fields(Columns)})
     if columns.group is not None and not table.has(columns.group):
         notes.append(f"{table.path.name} has no column '{columns.group}', so it is taken as one record.")
         columns = dataclasses.replace(columns, group=None)
@@ -69,7 +69,7 @@ def _warmup(record: Record, wanted: int | None, table: Table) -> int:
 
 def _extrapolations(model: SeriesModel, records: Sequence[Record]) -> list[str]:
     inputs, notes = np.concatenate([record.inputs for record in records]), []
-    for name, values, (low, high) in zip(model.inputs, inputs.T, model.columns["ranges"], strict=True):
+    for name, values, (low, high) in zip(model.inputs, inputs.T, model.facts["ranges"], strict=True):
         room = 0.1 * (high - low)
         if values.min() < low - room or values.max() > high + room:
             notes.append(

@@ -50,20 +50,20 @@ class SeriesModel(Model):
         lengths: list[int],
         step: float,
         members: int,
-        columns: dict[str, Any],
+        facts: dict[str, Any],
     ) -> None:
         super().__init__()
         self.outputs, self.inputs, self.latent, self.hold = outputs, inputs, latent, hold
         self.units, self.field, self.equations = Units(**units), field, equations
         self.numerics, self.lengths, self.step = Numerics.from_spec(solver), lengths, step
-        self.columns = columns  # what `predict` needs to know of the training files
+        self.facts = facts  # about the training run and its files, for resuming and predicting
         self.members = nn.ModuleList(
             self.new_member() for _ in range(limits.check_count("members", members, limits.MEMBERS))
         )
         self.register_buffer("error", torch.zeros(len(outputs)))
 
     def spec(self) -> dict[str, Any]:
-        same = ("outputs", "inputs", "latent", "hold", "field", "equations", "lengths", "step", "columns")
+        same = ("outputs", "inputs", "latent", "hold", "field", "equations", "lengths", "step", "facts")
         own = {
             "units": dataclasses.asdict(self.units),
             "solver": self.numerics.spec,

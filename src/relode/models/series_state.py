@@ -114,6 +114,11 @@ class Member(nn.Module):
                 states = windows.states(self.field, objective.starts, numerics)
         return states
 
+    def forecast(self, trials: Trials, lengths: Sequence[int], fixed: Numerics, numerics: Numerics) -> Tensor:
+        """The outputs at the rows of `trials.free`. The state is estimated with the `fixed` steps."""
+        starts = self.estimate(trials.warm, lengths, fixed)[trials.warm.lasts]
+        return self.simulate(trials.free, starts, numerics)[:, : trials.targets.shape[1]]
+
     def simulate(self, tracks: Tracks, starts: Tensor, numerics: Numerics) -> Tensor:
         """The state at every row, freely from each track's first."""
         return tracks.windows().states(self.field, starts, numerics)

@@ -6,9 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from relode.optim.objective import Objective, flatten, trainable
+from relode.optim.objective import Objective, assign, flatten, trainable
 from relode.optim.shooting.schur import Bordered
 from relode.optim.shooting.windows import Solving, Windows
+
+# Jacobians of up to so many entries are kept, to correct each step for curvature.
+KEPT_ENTRIES = 2**25
 
 
 class Decay(NamedTuple):
@@ -24,6 +27,18 @@ class StatePrior(NamedTuple):
 
     root: Tensor
     offsets: Tensor
+
+
+class Residuals(NamedTuple):
+    """The loss is their sum of squares, divided by the number of measured cells."""
+
+    misfits: list[Tensor]  # of each batch: (T, windows, k)
+    gaps: Tensor  # (windows − 1, n)
+    surprises: Tensor  # (tracks, n), or no rows without a prior
+    offsets: Tensor  # (weights,)
+
+    def squares(self) -> Tensor:
+        return torch.cat([part.reshape(-1) for part in (*self.misfits, *self[1:])]).square().sum()
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -48,51 +63,105 @@ class Shooting(Objective):
     ) -> None:
         super().__init__()
         self.starts, self.field = nn.Parameter(starts.detach().clone()), field
-        self.windows, self.how, self.decay, self.prior = windows, how, decay, prior
-        self.weights = trainable(field)
+        self.windows, self.how, self.prior, self.weights = windows, how, prior, trainable(field)
+        nothing = starts.new_zeros(sum(map(torch.numel, self.weights)))
+        self.decay = decay or Decay(nothing, nothing, nothing.bool())
+        self.springs = (windows.cells * self.decay.rates).sqrt()
         self.links = starts.new_tensor(continuity**0.5 * windows.joined)[:, None]
 
     def loss(self) -> Tensor:
-        misfit, ends = self.starts.new_zeros(()), []
-        for batch in self.windows.batches:
-            states = batch.solve(self.field, self.starts, self.how)
-            misfit = misfit + batch.residuals(states).square().sum()
-            ends.append(states[-1])
-        return self._total(misfit, torch.cat(ends))
+        return self.residuals().squares() / self.windows.cells
 
-    @torch.no_grad()
-    def linearise(self) -> Bordered:
-        count, width = sum(map(torch.numel, self.weights)), self.starts.shape[1]
-        system = Bordered(len(self.windows), width, count, self.windows.cells)
-        misfit, ends, finals = self.starts.new_zeros(()), [], []
-        for batch in self.windows.batches:
-            states, jacobian, final = batch.differentiate(self.field, self.starts, self.how)
-            residuals = batch.residuals(states)
-            misfit += residuals.square().sum()
-            jacobian = jacobian.mul_(batch.mask.transpose(0, 1)[..., None]).flatten(1, 2)
-            system.add_misfit(batch.span, _array(jacobian), _array(residuals.transpose(0, 1).flatten(1)))
-            ends.append(states[-1].clone())
-            finals.append(final)
-        end = torch.cat(ends)
-        system.add_gaps(_array(self.links), _array(torch.cat(finals)[:-1]), _array(self._gaps(end)))
-        if self.prior:
-            system.add_prior(self.windows.leading, _array(self.prior.root), _array(self._surprise()))
-        if self.decay:
-            rates, anchor, physical = self.decay
-            system.add_decay(_array(rates), _array(flatten(self.weights) - anchor), physical.cpu().numpy())
-        return system.finished(self._total(misfit, end).item(), self.starts)
+    def residuals(self, solutions: list[Tensor] | None = None) -> Residuals:
+        batches, starts = self.windows.batches, self.starts
+        solutions = solutions or [batch.solve(self.field, starts, self.how) for batch in batches]
+        ends, prior = torch.cat([states[-1] for states in solutions]), self.prior
+        weights = torch.cat([starts.new_zeros(0), *(weight.reshape(-1) for weight in self.weights)])
+        return Residuals(
+            [batch.residuals(states) for batch, states in zip(batches, solutions, strict=True)],
+            self.links * (ends[:-1] - starts[1:]),
+            starts[self.windows.leading] @ prior.root.T - prior.offsets if prior else starts[:0],
+            self.springs * (weights - self.decay.anchor),
+        )
 
-    def _gaps(self, ends: Tensor) -> Tensor:
-        return self.links * (ends[:-1] - self.starts[1:])
+    def linearise(self) -> "LocalModel":
+        with torch.no_grad(), np.errstate(all="ignore"):
+            return LocalModel(self)
 
-    def _surprise(self) -> Tensor:
-        assert self.prior is not None
-        return self.starts[self.windows.leading] @ self.prior.root.T - self.prior.offsets
 
-    def _total(self, misfit: Tensor, ends: Tensor) -> Tensor:
-        total = misfit + self._gaps(ends).square().sum()
-        total = (total + self._surprise().square().sum() if self.prior else total) / self.windows.cells
-        if self.decay:
-            offset = torch.cat([weight.reshape(-1) for weight in self.weights]) - self.decay.anchor
-            total = total + self.decay.rates @ offset.square()
-        return total
+class LocalModel:
+    """The `Linearisation` of shooting. Its steps bend with the loss's valleys, which are long and curved.
+
+    After the usual step δ, the residuals differ from their linear prediction by some e. A second solve with the
+    same factors takes e away: geodesic acceleration (Transtrum and Sethna 2012), with the step as the difference.
+    """
+
+    curvature = 1.0  # the damping is in the `units` of `Bordered.finish`
+
+    def __init__(self, objective: Shooting) -> None:
+        self.objective, windows, starts = objective, objective.windows, objective.starts
+        self.count, self.unknowns = len(objective.springs), [starts, *objective.weights]
+        self.system = system = Bordered(len(windows), starts.shape[1], self.count)
+        self.point, self.links, self.springs = (
+            flatten(self.unknowns),
+            _array(objective.links),
+            _array(objective.springs),
+        )
+        entries = sum(batch.mask.numel() for batch in windows.batches) * (self.count + starts.shape[1])
+        self.jacobians: list[np.ndarray] = []
+        solutions, finals, pulls = [], [], []
+        for batch in windows.batches:
+            states, derivatives, final = batch.differentiate(objective.field, starts, objective.how)
+            jacobian = _array(derivatives.mul_(batch.mask.transpose(0, 1)[..., None]).flatten(1, 2))
+            system.add_rows(batch.span, jacobian)
+            pulls.append(_pull(jacobian, batch.residuals(states)))
+            solutions.append(states)
+            finals.append(_array(final))
+            self.jacobians += [jacobian] if self.count and entries <= KEPT_ENTRIES else []
+        self.ends = self.links[..., None] * np.concatenate(finals)[:-1]
+        system.add_gaps(self.links, self.ends)
+        if objective.prior:
+            system.diagonal[windows.leading] += _array(objective.prior.root.T @ objective.prior.root)
+        system.corner += np.diag(self.springs**2)
+        residuals = objective.residuals(solutions)
+        self.gradient = self._gradient(pulls, residuals)
+        self.units = system.finish(objective.decay.physical.cpu().numpy())
+        is_finite = np.isfinite(self.units.sum() + self.gradient.sum())
+        self.loss = residuals.squares().item() / windows.cells if is_finite else np.nan
+
+    @np.errstate(all="ignore")
+    def step(self, damping: float) -> tuple[Tensor, float]:
+        shifts = damping * self.units
+        factors = self.system.factorise(shifts)
+        change = -factors.solve(self.gradient)
+        predicted = float(change @ (shifts * change - self.gradient)) / self.objective.windows.cells
+        if self.jacobians:
+            try:
+                assign(self.unknowns, self.point + self.point.new_tensor(change))
+                with torch.no_grad():
+                    reached = self.objective.residuals()
+            finally:
+                assign(self.unknowns, self.point)
+            pulls = list(map(_pull, self.jacobians, reached.misfits))
+            bend = -factors.solve(self._gradient(pulls, reached) + shifts * change)
+            if bend @ (self.units * bend) < change @ (self.units * change):
+                change += bend
+        return self.point.new_tensor(change), predicted
+
+    def information(self) -> np.ndarray:
+        """JᵀJ for the weights, with the states free. The noise's variance times its inverse is their covariance."""
+        return self.system.factorise(np.zeros_like(self.units)).complement
+
+    def _gradient(self, pulls: list[np.ndarray], residuals: Residuals) -> np.ndarray:
+        """Jᵀr, given each window's share from its own misfit."""
+        each, gaps, prior = np.concatenate(pulls), _array(residuals.gaps), self.objective.prior
+        each[:-1] += (gaps[:, None] @ self.ends)[:, 0]
+        states = each[:, self.count :]
+        states[1:] -= self.links * gaps
+        if prior:
+            states[self.objective.windows.leading] += _array(residuals.surprises @ prior.root)
+        return np.append(states, each[:, : self.count].sum(0) + self.springs * _array(residuals.offsets))
+
+
+def _pull(jacobian: np.ndarray, misfits: Tensor) -> np.ndarray:
+    return (_array(misfits.transpose(0, 1).flatten(1))[:, None] @ jacobian)[:, 0]

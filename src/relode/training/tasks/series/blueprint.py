@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,7 +16,12 @@ from relode.models.series_fields import Units
 from relode.ode.solvers import FixedStep
 from relode.training.tasks.series.scales import Pace
 
-HIDDEN = [8]
+MOST_LATENT = 6
+
+
+class Size(NamedTuple):
+    latent: int
+    units: int  # of the network, unless field.hidden says otherwise
 
 
 def check_settings(settings: Settings) -> None:
@@ -62,6 +67,9 @@ class Blueprint:
         self.is_physical = settings.field.kind == "custom"
         self.is_neural = not self.is_physical or bool(settings.model.neural_term)
         self.facts: dict[str, Any] = dataclasses.asdict(columns)
+        self.is_slow = settings.solver.adaptive or settings.gradient.kind == "adjoint"
+        # In rows. PyTorch takes a window's steps one by one, so without the kernels they are shorter.
+        self.longest_window = 32 if self.is_slow else 256 if self.is_physical else 4096
         solver = settings.solver
         if solver.max_step is not None:
             solver = solver.model_copy(update={"max_step": solver.max_step / units.time})
@@ -72,7 +80,7 @@ class Blueprint:
     def latents(self) -> list[int]:
         """The numbers of hidden states to choose from, in order."""
         settings, outputs = self.settings, len(self.columns.outputs)
-        options = list(range(7)) if settings.model.latent is None else [settings.model.latent]
+        options = list(range(MOST_LATENT + 1)) if settings.model.latent is None else [settings.model.latent]
         if self.is_physical:
             return options[:1]
         if settings.field.kind == "hamiltonian":
@@ -84,10 +92,18 @@ class Blueprint:
             )
         return options
 
-    def model(self, latent: int, hidden: list[int] = HIDDEN) -> SeriesModel:
-        settings, inputs = self.settings.field, self.columns.inputs
+    def size(self, latent: int) -> Size:
+        return Size(latent, min(8 + 2 * (len(self.columns.outputs) + latent), 32))
+
+    def wider(self, size: Size) -> Size | None:
+        is_open = self.settings.field.kind == "mlp" and self.settings.field.hidden is None
+        return size._replace(units=2 * size.units) if is_open else None
+
+    def model(self, size: Size) -> SeriesModel:
+        settings, inputs, latent = self.settings.field, self.columns.inputs, size.latent
         width = len(self.columns.outputs) + latent
-        neural: dict[str, Any] = {"hidden": hidden, "inputs": len(inputs)}
+        # Softplus bends once and then runs straight, so it extrapolates far better than tanh, which levels off.
+        neural: dict[str, Any] = {"hidden": [size.units], "activation": "softplus", "inputs": len(inputs)}
         field, equations = field_spec(settings, width, **neural | {"linear": True}), None
         if self.is_physical:
             field, equations = {"kind": "mlp", "state": width} | neural, field
@@ -95,16 +111,11 @@ class Blueprint:
             field = field_spec(settings, width)
         model = SeriesModel(
             *(self.columns.outputs, inputs, latent, self.hold, dataclasses.asdict(self.units)),
-            *(field if self.is_neural else None, equations, self.numerics.spec, self.memories(self.pace)),
+            *(field if self.is_neural else None, equations, self.numerics.spec, self.pace.memories),
             *(self.pace.step, 1, self.facts),
         )
         model.numerics = self.numerics
         return model.to(self.like)
-
-    def memories(self, pace: Pace) -> list[int]:
-        """The windows that estimate a state."""
-        lengths = pace.lengths(pace.memory)
-        return [*lengths[:-1][:: -(-len(lengths) // 3)], lengths[-1]]
 
     def thinned(self, stride: int) -> Numerics:
         """The numerics for every `stride`-th row."""

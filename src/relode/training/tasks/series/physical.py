@@ -43,8 +43,8 @@ def hidden_scales(field: Physical, tracks: Tracks) -> list[float]:
     return scales[outputs:].tolist()
 
 
-def start_equations(field: Physical, tracks: Tracks, length: int, numerics: Numerics) -> Tensor:
-    """The first state at every row. Parameters too far off to be solved with are first matched to the data's
+def start_equations(field: Physical, tracks: Tracks, length: int, numerics: Numerics) -> tuple[Tensor, float]:
+    """The first state at every row, and its error. Parameters too far off to be solved with are first matched to the data's
     slopes, by single Euler steps, which cannot blow up."""
     weights, guess = trainable(field), first_states(field, tracks)
     given, windows = flatten(weights), tracks.windows(length)
@@ -63,14 +63,14 @@ def start_equations(field: Physical, tracks: Tracks, length: int, numerics: Nume
         if settle(slopes, steps=30) < math.inf:
             matched, better = fitted(short.states(field, slopes.starts, Numerics(EULER)))
             if matched < loss:
-                return better
+                return better, min(matched, 0.1)
         assign(weights, given)
     if loss == math.inf:
         raise InputError(
             "The field's solution is not finite at its initial parameters, even over a few rows. Start them nearer "
             "the truth, check for division by zero, or take more solver.steps."
         )
-    return states
+    return states, min(loss, 0.1)
 
 
 def parameter_metrics(objective: Shooting, variance: float) -> Metrics:
@@ -95,7 +95,7 @@ def parameter_metrics(objective: Shooting, variance: float) -> Metrics:
     try:
         if freedom > 0 and math.isfinite((system := objective.linearise()).loss):
             noise = variance * windows.cells / freedom
-            errors = (noise * _variances(system.information(), system.corner.diagonal()))[
+            errors = (noise * _variances(system.information(), system.system.corner.diagonal()))[
                 : len(labels)
             ] ** 0.5
     except (SolveError, torch.linalg.LinAlgError):

@@ -11,7 +11,7 @@ from relode.models.series_fields import Units
 
 # In time units, which are about a radian of an oscillation or half a time constant.
 LONGEST_STEP, MEMORY, HORIZON = 0.35, 8, 64
-GROWTH = 3
+GROWTH = 4
 
 
 def _rounded(value: float) -> float:
@@ -80,7 +80,7 @@ class Pace:
     def lengths(self, most: int) -> list[int]:
         """Windows, in rows, that grow from about a time unit to the horizon or to `most`."""
         last = max(min(most, max(round(HORIZON * self.rows), HORIZON)), 1)
-        first = min(max(round(self.rows), 2), 16, last)
+        first = min(max(round(self.rows), 2 if most < 50 else 4), 16, last)
         count = math.ceil(_rounded(math.log(last / first, GROWTH))) + 1
         return sorted({round(length) for length in np.geomspace(first, last, count)})
 
@@ -88,3 +88,8 @@ class Pace:
     def memory(self) -> int:
         """The rows from which a state is estimated."""
         return min(max(round(MEMORY * self.rows), 12), 4096)
+
+    @property
+    def memories(self) -> list[int]:
+        """The windows that estimate a state."""
+        return self.lengths(self.memory)[-3:]

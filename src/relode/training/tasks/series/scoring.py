@@ -23,15 +23,10 @@ BETTER = 0.9
 FAR = 1e50  # deviations: an error past this is divergence, whose square might not be a number
 
 
-def _rms(errors: np.ndarray) -> float:
+def rms(errors: np.ndarray) -> float:
     """Over the cells that are measured, safe from overflow."""
     size = float(np.nanmax(np.abs(errors))) or 1.0
     return size * math.sqrt(np.nanmean((errors / size) ** 2))
-
-
-def validation_metrics(squares: dict[str, np.ndarray], model: SeriesModel) -> Metrics:
-    scales = np.array(model.units.output_scales[: len(model.outputs)])
-    return {f"val/{name}": _rms(own**0.5 * scales) for name, own in squares.items()}
 
 
 class Examination:
@@ -66,41 +61,34 @@ class Examination:
         if key in metrics:
             first = [metrics]
             metrics = refined(
-                lambda: first.pop() if first else self._finer(key), key, 1e-3 * _rms(self.scales)
+                lambda: first.pop() if first else self._finer(key), key, 1e-3 * rms(self.scales)
             )
         if self.trials is None:
             return metrics
         trials, plain = self.trials, self.blueprint.plain(self.blueprint.pace)
         baselines = {"constant": np.zeros_like(trials.targets)}
         with contextlib.suppress(SolveError):
-            starts = linear.estimate(trials.warm, self.model.lengths, plain)[trials.warm.lasts]
-            baselines["linear"] = (
-                linear.simulate(trials.free, starts, plain)[:, : len(self.scales)].cpu().numpy()
-            )
+            baselines["linear"] = linear.forecast(trials, self.model.lengths, plain, plain).cpu().numpy()
         for name, outputs in baselines.items():
             if np.abs(outputs).max() < FAR:
-                self.errors[name] = _rms(outputs - trials.targets)
-                metrics[f"test/{name}_rmse"] = _rms((outputs - trials.targets) * self.scales)
+                self.errors[name] = rms(outputs - trials.targets)
+                metrics[f"test/{name}_rmse"] = rms((outputs - trials.targets) * self.scales)
         if (simulation := self.simulations["test"]) is not None:
             errors = simulation.outputs - self.units.outputs(trials.targets)
-            self.errors["model"] = _rms(errors / self.scales)
+            self.errors["model"] = rms(errors / self.scales)
             metrics["test/coverage"] = float(
                 (np.abs(errors) <= BAND * simulation.std)[~np.isnan(errors)].mean()
             )
             for name, own in zip(self.model.outputs, errors.T, strict=True):
                 if len(self.scales) > 1 and not np.isnan(own).all():
-                    metrics[f"test/rmse/{name}"] = _rms(own)
+                    metrics[f"test/rmse/{name}"] = rms(own)
         return metrics
 
-    def verdict(self, squares: dict[str, np.ndarray], rows: int, span: float) -> str:
-        """`squares`, `rows` and `span` describe the validation, which has to do if nothing is held out."""
+    def verdict(self, validation: dict[str, float], rows: int, span: float) -> str:
+        """The `validation` errors, over these `rows` and this `span`, have to do if nothing is held out."""
         errors, subject = self.errors, "held-out"
         if self.trials is None:
-            names = {"model": "rmse", "constant": "constant_rmse", "linear": "linear_rmse"}
-            errors, subject = (
-                {name: float(squares[key].mean()) ** 0.5 for name, key in names.items()},
-                "validation",
-            )
+            errors, subject = validation, "validation"
         else:
             rows = int((~np.isnan(self.trials.targets)).any(1).sum())
             span = rows / max(self.blueprint.pace.rows, 1)
@@ -173,7 +161,7 @@ class Examination:
             self.simulations.setdefault(part, simulation)
             if simulation is not None:
                 targets = self.trials.targets if self.trials and part == "test" else self.tracks.outputs
-                metrics[f"{part}/rmse"] = rmse = _rms(simulation.outputs - self.units.outputs(targets))
+                metrics[f"{part}/rmse"] = rmse = rms(simulation.outputs - self.units.outputs(targets))
                 metrics |= {f"{part}/mse": rmse**2} if rmse < 1e150 else {}
         return metrics
 
@@ -183,8 +171,7 @@ class Examination:
         def states(member: Member) -> Tensor:
             if trials is None or part == "train":
                 return member.simulate(self.tracks, self.starts[member], model.numerics)
-            starts = member.estimate(trials.warm, model.lengths, model.estimating())[trials.warm.lasts]
-            return member.simulate(trials.free, starts, model.numerics)
+            return member.forecast(trials, model.lengths, model.estimating(), model.numerics)
 
         try:
             simulation = model.combine(states, lambda note: warn(f"On the {part} rows, {note}"))

@@ -1,148 +1,167 @@
 """Size, regularisation and stopping point, chosen by free simulation of validation data."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
+import torch
 from torch import nn
 
 from relode.errors import SolveError
 from relode.models.numerics import Numerics
 from relode.models.series_fields import Physical
 from relode.models.series_state import Member, frozen
+from relode.ode.fields import MLPField
 from relode.optim.shooting import Tracks
 from relode.training.stage import Outcome, Stage
-from relode.training.tasks.series.blueprint import HIDDEN, Blueprint
-from relode.training.tasks.series.learner import TUNE, Learner, Regime, Rung, network_of, start_network
+from relode.training.tasks.series.blueprint import MOST_LATENT, Blueprint, Size
+from relode.training.tasks.series.learner import Learner, Regime, Rung, start_network
 from relode.training.tasks.series.linear import Linear, delayed
 from relode.training.tasks.series.physical import start_equations
 from relode.training.tasks.series.splits import Sample, make_folds
 
-# A larger model must lower the validation error to this share, and an error under GOOD_ENOUGH ends the search.
-MARGIN, GOOD_ENOUGH = 0.9, 1e-4
-WORST = 10.0  # deviations: any larger error counts as this one, so that divergence can be compared
+# Errors are in standard deviations of the outputs. One under GOOD_ENOUGH ends the search, and any over WORST
+# counts as WORST, so that divergence can be compared.
+GOOD_ENOUGH, WORST = 1e-4, 10.0
+
+
+class Errors:
+    """Of free simulation, (rows, outputs) for each fold, NaN where nothing is measured."""
+
+    def __init__(self, folds: Sequence[np.ndarray]) -> None:
+        squares = [np.minimum(np.abs(errors), WORST) ** 2 + 1e-30 for errors in folds]
+        # An output that is never validated gets the error of its mean.
+        self.each = np.nan_to_num(_mean(np.concatenate(squares)), nan=1.0) ** 0.5
+        self.pooled = float(np.mean(self.each**2)) ** 0.5
+        # A geometric mean, so that one fold with events that the others lack does not decide alone.
+        self.score = math.exp(np.mean([math.log(np.nanmean(fold)) / 2 for fold in squares]))
+
+    def beats(self, other: "Errors", margin: float) -> bool:
+        """By the share `margin`; or by less where the errors are large, since much of them is noise."""
+        return self.score < other.score - margin * min(other.score, 0.3)
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A way to fit, the fits that it gave on the folds, and their mean squared error for each output."""
+    """A way to fit, and the fits that it gave on the folds."""
 
-    latent: int
-    hidden: list[int]
+    size: Size
     rungs: list[Rung]
     learners: list[Learner]
-    squares: np.ndarray
-
-    @property
-    def score(self) -> float:
-        return float(self.squares.mean()) ** 0.5
+    errors: Errors
 
 
 Choosing = Generator[Stage, Outcome, Choice]
 
 
 class Search:
-    """`fixed` are the numerics with which states are estimated."""
+    """`plain` are the numerics of the linear ODE, and `fixed` those with which states are estimated."""
 
-    def __init__(self, blueprint: Blueprint, sample: Sample, optimizer: str, folds: int) -> None:
-        self.blueprint, self.sample = blueprint, sample
+    def __init__(
+        self, blueprint: Blueprint, sample: Sample, optimizer: str, folds: int, effort: float
+    ) -> None:
+        self.blueprint, self.sample, settings = blueprint, sample, blueprint.settings
         self.pace = pace = blueprint.pace.thinned(sample.stride)
         self.regime = Regime(
-            optimizer, blueprint.thinned(sample.stride), pace.rows, blueprint.settings.model.decay
+            optimizer, blueprint.thinned(sample.stride), pace.rows, settings.model.decay, effort
         )
-        self.plain, self.memories = blueprint.plain(pace), blueprint.memories(pace)
-        self.fixed = self.plain if blueprint.settings.solver.adaptive else self.regime.numerics
+        self.plain, self.memories = blueprint.plain(pace), pace.memories
+        self.fixed = (
+            self.plain if settings.solver.adaptive else replace(self.regime.numerics, gradient="direct")
+        )
         self.tracks = Tracks(sample.tracks, blueprint.like)
         self.folds = make_folds(sample, pace, folds, blueprint.like)
-        # PyTorch takes a window's steps one by one, so a user's equations get shorter ones.
-        self.lengths = pace.lengths(
-            min(int(self.tracks.sizes.max()) - 1, 256 if blueprint.is_physical else 4096)
-        )
+        self.lengths = pace.lengths(min(int(self.tracks.sizes.max()) - 1, blueprint.longest_window))
         self.linear = cache(self._linear)
 
-    def constant(self) -> np.ndarray:
-        """The validation error of the training mean."""
-        return self._squares(
-            [np.nan_to_num(_mean(fold.train.outputs)) - fold.trials.targets for fold in self.folds]
-        )
+    def constant(self) -> Errors:
+        return Errors([np.nan_to_num(_mean(train.outputs)) - trials.targets for train, trials in self.folds])
 
-    def best_linear(self) -> tuple[int, np.ndarray]:
-        """The number of hidden states of the best linear ODE, and its validation error."""
-        best, setbacks = (0, np.full(1, math.inf)), 0
-        for latent in range(7):
+    def best_linear(self) -> tuple[int, Errors]:
+        """The number of hidden states of the best linear ODE. An oscillation needs two states more at once."""
+        best = None
+        for latent in range(MOST_LATENT + 1):
             members = [self.linear(fold.train, latent).member for fold in self.folds]
-            squares = self._validate(members, self.plain, self.plain)
-            is_better = squares.mean() < MARGIN**2 * best[1].mean()
-            best, setbacks = ((latent, squares), 0) if is_better else (best, setbacks + 1)
-            if setbacks == 2 or squares.mean() < GOOD_ENOUGH**2:
+            errors = self._validate(members, self.plain, self.plain)
+            if best is None or errors.beats(best[1], 0.2):
+                best = latent, errors
+            if best[1].score < GOOD_ENOUGH or latent >= best[0] + (2 if best[1].score < 0.7 else 4):
                 break
+        assert best is not None
         return best
 
-    def begin(self, name: str, latent: int, hidden: list[int], tracks: Tracks) -> Learner:
-        member = self.blueprint.model(latent, hidden).members[0]
+    def begin(self, name: str, size: Size, tracks: Tracks) -> Learner:
+        """A new field: a user's at their own parameters, and a network as the linear ODE where it can hold one."""
+        member = self.blueprint.model(size).members[0]
         assert isinstance(member, Member)
-        field, network = member.field, network_of(member.field)
+        field = member.field
         if isinstance(field, Physical):
-            if network is not None:
-                start_network(network, None)
-            with frozen(network or nn.Identity()):
-                states = start_equations(field, tracks, self.lengths[0], self.fixed)
-            return Learner(name, member, tracks, states, 0.1)
-        if network is not None and (network.chain.linear or len(network.chain.sizes) == 2):
-            linear = self.linear(tracks, latent)
-            start_network(network, linear)
-            return Learner(name, member, tracks, linear.states, min(linear.variance, 0.1))
-        return Learner(name, member, tracks, tracks.like.new_tensor(delayed(tracks, latent)), 0.1)
+            if isinstance(field.neural, MLPField):
+                start_network(field.neural, None)
+            with frozen(field.neural or nn.Identity()):
+                return Learner(
+                    name, member, tracks, *start_equations(field, tracks, self.lengths[0], self.fixed)
+                )
+        if isinstance(field, MLPField) and (field.chain.linear or len(field.chain.sizes) == 2):
+            linear = self.linear(tracks, size.latent)
+            start_network(field, linear)
+            return Learner(name, member, tracks, linear.states, linear.first_variance)
+        return Learner(name, member, tracks, tracks.like.new_tensor(delayed(tracks, size.latent)), 0.1)
 
-    def grow(self, latent: int, hidden: list[int], may_stop: bool) -> Choosing:
-        """Fit every fold on growing windows, and stop at the length that validates best."""
-        name = f"validating {latent} hidden states"
-        learners = [self.begin(name, latent, hidden, fold.train) for fold in self.folds]
-        best = latest = Choice(latent, hidden, [], learners, np.full(1, math.inf))
+    def grow(self, size: Size, may_stop: bool = True) -> Choosing:
+        """Fit every fold on growing windows. The longest are what will be asked of the model, so the fit stops
+        earlier only where that validates far better, as it does in chaos."""
+        learners = [
+            self.begin(f"validating {size.latent} hidden states", size, fold.train) for fold in self.folds
+        ]
+        best = latest = Choice(size, [], learners, self.constant())
         for length in self.lengths:
-            latest = yield from self._extend(latest, Rung(length, TUNE["strength"]))
-            # Longer windows fit what will be asked of the model, so they get the benefit of the doubt.
-            if MARGIN * latest.score <= best.score or not may_stop:
+            latest = yield from self._extend(latest, Rung(length))
+            if not (may_stop and best.rungs and best.errors.beats(latest.errors, 0.3)):
                 best = latest
         return best
 
-    def regularise(self, best: Choice) -> Choosing:
-        """Weaken the decay while that helps, or else strengthen it."""
-        for factor in (0.1, 10):
-            first = best
-            for _ in range(4):
-                last = best.rungs[-1]
-                other = yield from self._extend(best, last._replace(strength=factor * last.strength))
-                if not other.score < 0.99 * best.score:
-                    break
-                best = other
-            if best is not first:
-                break
-        return best
+    def choose(self, latents: list[int], linear: int) -> Choosing:
+        """Add hidden states while that helps, and try the linear ODE's number; then the width and the decay."""
+        blueprint = self.blueprint
+        best = yield from self.grow(blueprint.size(latents[0]))
+        setbacks = 0
+        for latent in latents[1:]:
+            # A model that explains little may lack several states at once.
+            is_due = setbacks < (1 if best.errors.score < 0.5 else 2) or latent == linear
+            if is_due and best.errors.score > GOOD_ENOUGH:
+                other = yield from self.grow(blueprint.size(latent))
+                best, setbacks = (other, 0) if other.errors.beats(best.errors, 0.2) else (best, setbacks + 1)
+        if best.errors.score < GOOD_ENOUGH:
+            return best
+        if (wider := blueprint.wider(best.size)) and self._has_room(best):
+            other = yield from self.grow(wider)
+            best = other if other.errors.beats(best.errors, 0.2) else best
+        return best if self.regime.decay is not None else (yield from self._regularise(best))
 
-    def choose(self, latents: list[int], linear: int, report: Callable[[Choice], None]) -> Choosing:
-        """Add hidden states while that helps, try the linear ODE's number too, then the decay and a wider net."""
-        settings, best = self.blueprint.settings, None
-        first_guess = len(self.blueprint.columns.outputs)
-        for latent in latents:
-            other = yield from self.grow(latent, HIDDEN, True)
-            report(other)
-            if best is None or other.score < MARGIN * best.score:
-                best = other
-            elif latent >= min(first_guess, 2):
+    def _has_room(self, choice: Choice) -> bool:
+        """Whether more weights might help: the data are many, the fit generalises, and its errors are no noise."""
+        learner = choice.learners[0]
+        errors = learner.states[:, : len(choice.errors.each)].cpu().numpy() - learner.tracks.outputs
+        is_noise = np.nanmean(np.append(np.diff(errors, axis=0) ** 2, 0)) > learner.variance
+        return not is_noise and learner.tracks.cells > 20 * len(learner.anchor)
+
+    def _regularise(self, first: Choice) -> Choosing:
+        """Weaken the decay while that clearly helps, or else strengthen it."""
+        best, last = first, first.rungs[-1]
+        for power in (-1, -2, -3):
+            other = yield from self._extend(best, last._replace(strength=last.strength * 10**power))
+            if not other.errors.beats(best.errors, 0.15):
                 break
-            if best.score < GOOD_ENOUGH:
-                return best
-        assert best is not None
-        if linear > latent and linear in latents:
-            other = yield from self.grow(linear, HIDDEN, True)
-            report(other)
-            best = other if other.score < MARGIN * best.score else best
-        if settings.model.decay is None:
-            best = yield from self.regularise(best)
-            report(best)
+            best = other
+        other = first
+        for power in (1, 2, 3, 4) if best is first else ():
+            other = yield from self._extend(other, last._replace(strength=last.strength * 10**power))
+            if best.errors.beats(other.errors, 0.15):
+                break
+            best = other if other.errors.beats(best.errors, 0.05) else best
         return best
 
     def _extend(self, choice: Choice, rung: Rung) -> Choosing:
@@ -150,39 +169,24 @@ class Search:
         for learner in learners:
             yield from learner.climb(rung, self.regime)
             learner.member.learn_prior(learner.states, learner.tracks, learner.variance, self.sample.whole)
-        squares = self._validate([learner.member for learner in learners], self.fixed, self.regime.numerics)
-        if TUNE.get("verbose"):
-            print(
-                "   ",
-                choice.latent,
-                rung,
-                "train %.4g val %.4g"
-                % (np.mean([l.variance for l in learners]) ** 0.5, squares.mean() ** 0.5),
-            )
-        return replace(choice, rungs=[*choice.rungs, rung], learners=learners, squares=squares)
+        errors = self._validate([learner.member for learner in learners], self.fixed, self.regime.numerics)
+        return replace(choice, rungs=[*choice.rungs, rung], learners=learners, errors=errors)
 
     def _linear(self, tracks: Tracks, latent: int) -> Linear:
         linear = Linear(tracks, latent, self.lengths, self.plain, self.pace.step)
         linear.member.learn_prior(linear.states, tracks, linear.variance, self.sample.whole)
         return linear
 
-    def _validate(self, members: list[Member], fixed: Numerics, numerics: Numerics) -> np.ndarray:
+    @torch.no_grad()
+    def _validate(self, members: list[Member], fixed: Numerics, numerics: Numerics) -> Errors:
         errors = []
         for member, (_, trials) in zip(members, self.folds, strict=True):
             try:
-                starts = member.estimate(trials.warm, self.memories, fixed)[trials.warm.lasts]
-                outputs = (
-                    member.simulate(trials.free, starts, numerics)[:, : trials.targets.shape[1]].cpu().numpy()
-                )
+                outputs = member.forecast(trials, self.memories, fixed, numerics).cpu().numpy()
             except SolveError:
                 outputs = np.full(1, math.inf)
             errors.append(outputs - trials.targets)
-        return self._squares(errors)
-
-    @staticmethod
-    def _squares(errors: list[np.ndarray]) -> np.ndarray:
-        """An output that is never validated gets the error of its mean."""
-        return np.nan_to_num(_mean(np.minimum(np.abs(np.concatenate(errors)), WORST) ** 2), nan=1.0)
+        return Errors(errors)
 
 
 @np.errstate(invalid="ignore")

@@ -1,6 +1,7 @@
 """data=series: read the records, choose and train an ensemble, and judge it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,25 +10,28 @@ from torch import nn
 from relode.config.settings import Settings
 from relode.data.files import ReadOptions, read_table
 from relode.data.series import Columns, Record, check_fittable, choose_columns, read_records
-from relode.errors import InputError
+from relode.errors import InputError, SolveError
 from relode.models.series import SeriesModel
 from relode.models.series_fields import Physical
 from relode.models.series_state import Member, continuity
 from relode.optim.objective import Objective, trainable
 from relode.optim.shooting import Shooting, Tracks
+from relode.training.checkpoints import read_checkpoint
 from relode.training.descent import DivergenceError
+from relode.training.folder import LAST
 from relode.training.stage import Stages
 from relode.training.task import Figures, Metrics, Task
-from relode.training.tasks.series.blueprint import HIDDEN, Blueprint, check_settings
-from relode.training.tasks.series.learner import TUNE, Learner, Rung
+from relode.training.tasks.series.blueprint import Blueprint, check_settings
+from relode.training.tasks.series.learner import Learner, Rung
+from relode.training.tasks.series.linear import misfit
 from relode.training.tasks.series.physical import hidden_scales, parameter_metrics
 from relode.training.tasks.series.scales import Pace, find_units
-from relode.training.tasks.series.scoring import Examination, validation_metrics
-from relode.training.tasks.series.search import Choice, Search
+from relode.training.tasks.series.scoring import Examination, rms
+from relode.training.tasks.series.search import Search
 from relode.training.tasks.series.splits import draw_sample, hold_out, without_long_gaps
 
 LEAST_ROWS = 5
-SAMPLE_ROWS = 10_000
+SAMPLE_ROWS = 5000
 MOST_WEIGHTS = 4096  # for Gauss-Newton, which factorises a matrix of that side
 
 
@@ -47,42 +51,22 @@ class SeriesTask(Task):
         self.tracks = Tracks(without_long_gaps(tracks, pace), like)
         self._describe_data(columns)
         self.model = self._first_model()
-        optimizer = self._optimizer()
-        # A budget of steps goes to the fit itself, and so does the time of solvers that the kernels cannot run.
-        is_limited = settings.trainer.given("max_steps", "max_epochs")
-        is_slow = settings.solver.adaptive or settings.gradient.kind == "adjoint"
-        self.searches = blueprint.is_neural and not (is_limited or is_slow)
-        is_quick = self.searches and optimizer == "gauss_newton" and not blueprint.is_physical
-        size = len(columns.outputs) + len(columns.inputs)
-        rows = (
-            2000 if blueprint.is_physical or is_slow else max(int(SAMPLE_ROWS * min(3 / size, 1) ** 2), 2000)
-        )
-        sample = draw_sample(self.tracks.each, pace, rows, len(self.split.train) > 2)
-        rows = sum(map(len, sample.tracks))
-        self.search = Search(blueprint, sample, optimizer, min(max(8000 // rows, 1), 4) if is_quick else 1)
-        if not self.search.folds:
-            raise InputError(
-                "Too few rows: none can be set aside for validation. Give longer records, or more."
-            )
-        usual = 1 if blueprint.is_physical or not self.searches else 9 if is_quick and rows < 5000 else 5
-        self.members = settings.model.ensemble or (usual if is_quick else min(usual, 3))
-        self.is_sampled = rows < len(self.tracks)
-        self.stage_count = (1 + self.members) * len(self.search.lengths) + self.members * self.is_sampled
+        self._plan(self._optimizer())
 
     def stages(self) -> Stages:
         search, latents = self.search, self.blueprint.latents()
         self.linear = search.best_linear()
         if self.searches:
-            self.choice = yield from search.choose(latents, self.linear[0], lambda choice: None)
+            self.choice = yield from search.choose(latents, self.linear[0])
         else:
             nearest = min(latents, key=lambda latent: abs(latent - self.linear[0] - 0.1))
-            self.choice = yield from search.grow(nearest, HIDDEN, may_stop=False)
+            self.choice = yield from search.grow(self.blueprint.size(nearest), may_stop=False)
         learners: list[Learner] = []
         for number in range(self.members):
             name = f"member {number + 1} of {self.members}" if self.members > 1 else "fitting"
-            learners.append(search.begin(name, self.choice.latent, self.choice.hidden, search.tracks))
+            learners.append(search.begin(name, self.choice.size, search.tracks))
             self._assemble(learners[:-1] or learners)
-            yield from self._train(learners[-1], self.choice)
+            yield from self._train(learners[-1])
         self.learners = self._survivors(learners)
         self._assemble(self.learners or learners)
         if not self.learners:
@@ -114,17 +98,18 @@ class SeriesTask(Task):
         metrics: Metrics = {"model/latent": model.latent, "model/members": len(model.members)}
         metrics |= {"model/window": self._last_rung().length, "train/loss": best.loss}
         metrics |= exam.metrics(linear, self.refined)
-        squares = {
-            "rmse": self.choice.squares,
-            "constant_rmse": self.search.constant(),
-            "linear_rmse": self.linear[1],
-        }
-        metrics |= validation_metrics(squares, model)
+        errors = {"model": self.choice.errors, "constant": self.search.constant(), "linear": self.linear[1]}
+        for name, own in errors.items():
+            metrics["val/rmse" if name == "model" else f"val/{name}_rmse"] = rms(own.each * exam.scales)
         if self.blueprint.is_physical:
             regime = self.search.regime._replace(numerics=model.estimating(), rows=self.blueprint.pace.rows)
             metrics |= parameter_metrics(best.objective(self._last_rung(), regime), best.variance)
         rows = sum(int((~np.isnan(fold.trials.targets)).any(1).sum()) for fold in self.search.folds)
-        return metrics | {"verdict": exam.verdict(squares, rows, rows / max(self.search.pace.rows, 1))}
+        return metrics | {
+            "verdict": exam.verdict(
+                {name: own.pooled for name, own in errors.items()}, rows, rows / max(self.search.pace.rows, 1)
+            )
+        }
 
     def figures(self) -> Figures:
         return self.examination.figures()
@@ -178,11 +163,11 @@ class SeriesTask(Task):
             units, outputs = blueprint.units, len(blueprint.columns.outputs)
             units.output_centres += [0.0] * latent
             units.output_scales += [1.0] * latent
-            field = blueprint.model(latent).new_member().to(blueprint.like).field
+            field = blueprint.model(blueprint.size(latent)).new_member().to(blueprint.like).field
             assert isinstance(field, Physical)
             field.neural = None
             units.output_scales[outputs:] = hidden_scales(field, self.tracks)
-        return blueprint.model(latent)
+        return blueprint.model(blueprint.size(latent))
 
     def _optimizer(self) -> str:
         count = sum(map(torch.numel, trainable(self.model)))
@@ -196,14 +181,49 @@ class SeriesTask(Task):
             )
         return optimizer
 
+    def _plan(self, optimizer: str) -> None:
+        """How much to search and how many members to train, by what a fit costs."""
+        settings, blueprint = self.settings, self.blueprint
+        # A budget of steps goes to the fit itself, and so does the time of solvers that the kernels cannot run.
+        self.searches = blueprint.is_neural and not (blueprint.is_slow or self._is_limited())
+        is_quick = self.searches and optimizer == "gauss_newton" and not blueprint.is_physical
+        columns = len(blueprint.columns.outputs) + len(blueprint.columns.inputs)
+        most = max(SAMPLE_ROWS * 3 // max(columns, 3), 2000) if is_quick else 2000
+        sample = draw_sample(self.tracks.each, blueprint.pace, most, len(self.split.train) > 2)
+        rows = sum(map(len, sample.tracks))
+        work = rows * max(columns / 2, 1) ** 2
+        folds = 1 if not is_quick or work > 4000 else 2 if work > 2000 else 4
+        self.search = Search(blueprint, sample, optimizer, folds, 0.3 if blueprint.is_slow else 1.0)
+        if not self.search.folds:
+            raise InputError(
+                "Too few rows: none can be set aside for validation. Give longer records, or more."
+            )
+        self.is_sampled = rows < len(self.tracks)
+        usual = 3 if self.searches and not blueprint.is_physical else 1
+        if is_quick:
+            usual = 3 if len(self.tracks) > 250_000 else 5 if self.is_sampled or work > 2000 else 11
+        self.members = settings.model.ensemble or usual
+        self.stage_count = (1 + self.members) * len(self.search.lengths) + self.members * self.is_sampled
+
+    def _is_limited(self) -> bool:
+        """Whether the run began with a limit on its steps. A resumed run may have another, but keeps its plan."""
+        settings = self.settings
+        is_limited = bool(settings.trainer.given("max_steps", "max_epochs"))
+        if settings.resume and (path := Path(settings.resume).expanduser() / LAST).exists():
+            is_limited = read_checkpoint(path, settings.trust)["spec"]["facts"]["limited"]
+        self.blueprint.facts["limited"] = is_limited
+        return is_limited
+
     def _last_rung(self) -> Rung:
         rung = self.choice.rungs[-1]
-        return rung._replace(length=min(rung.length * self.search.sample.stride, 4096))
+        return rung._replace(
+            length=min(rung.length * self.search.sample.stride, self.blueprint.longest_window)
+        )
 
-    def _train(self, learner: Learner, choice: Choice) -> Stages:
+    def _train(self, learner: Learner) -> Stages:
         """The chosen rungs on the sample, and the last of them again on all rows."""
         search, blueprint, whole = self.search, self.blueprint, len(self.split.train) > 2
-        for rung in choice.rungs:
+        for rung in self.choice.rungs:
             yield from learner.climb(rung, search.regime)
         learner.member.learn_prior(learner.states, learner.tracks, learner.variance, search.sample.whole)
         if self.is_sampled:
@@ -211,20 +231,33 @@ class SeriesTask(Task):
             learner.states = learner.member.estimate(self.tracks, lengths, self.model.estimating(), steps=2)
             learner.tracks = self.tracks
             regime = search.regime._replace(numerics=blueprint.numerics, rows=blueprint.pace.rows)
-            yield from learner.climb(rung, regime, TUNE.get("effort", 0.5))
+            yield from learner.climb(rung, regime._replace(effort=regime.effort / 2))
             learner.member.learn_prior(learner.states, self.tracks, learner.variance, whole)
 
     def _survivors(self, learners: list[Learner]) -> list[Learner]:
-        """Best first, without those that diverged or fit far worse than most."""
+        """Best first, without those that diverged, or that fit or simulate the training rows far worse than most."""
         sound = sorted((own for own in learners if own.error is None), key=lambda own: own.variance)
-        kept = [own for own in sound if own.variance <= 9 * sound[(len(sound) - 1) // 2].variance + 1e-6]
+        errors = np.array([(own.variance, self._free_error(own) if len(sound) > 1 else 0) for own in sound])
+        limits = 9 * np.quantile(errors, 0.5, axis=0, method="lower") + 1e-6 if sound else ()
+        kept = [own for own, error in zip(sound, errors, strict=True) if (error <= limits).all()] or sound
         if kept and len(kept) < len(learners):
             self.notes.append(
                 f"Dropped {len(learners) - len(kept)} of {len(learners)} members, which failed to fit."
             )
         return kept
 
+    def _free_error(self, learner: Learner) -> float:
+        starts = learner.states[self.tracks.firsts]
+        try:
+            return min(
+                misfit(learner.member.simulate(self.tracks, starts, self.model.numerics), self.tracks), 1e100
+            )
+        except SolveError:
+            return 1e100
+
     def _assemble(self, learners: list[Learner]) -> None:
-        self.model = self.blueprint.model(self.choice.latent, self.choice.hidden)
+        errors = self.choice.errors
+        self.model = self.blueprint.model(self.choice.size)
         self.model.members = nn.ModuleList(learner.member for learner in learners)
-        self.model.error = self.tensor(self.choice.squares**0.5)
+        # One fold that went astray must not set the band alone.
+        self.model.error = self.tensor(errors.each * min(2 * errors.score / errors.pooled, 1))
