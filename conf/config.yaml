@@ -1,6 +1,8 @@
 # A setting left at null follows the task. docs/configuration.md explains every key.
 defaults:
   - _self_
+  - hydra/ready@hydra.launcher: null  # a sweep fills these two in from its launcher and its sweeper
+  - hydra/ready@hydra.sweeper: null
   - optimizer: auto
   - solver: auto
   - gradient: direct
@@ -50,7 +52,7 @@ hydra:
   run:
     dir: outputs/${oc.env:RELODE_RUN}
   sweep:
-    dir: outputs/${oc.env:RELODE_RUN}
+    dir: ${hydra.run.dir}
     subdir: ${hydra.job.num}
   output_subdir: null
   job:

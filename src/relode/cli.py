@@ -1,7 +1,6 @@
 """The `relode` command. Hydra composes each job's config; nothing heavy is imported before it is checked."""
 
 import os
-import re
 import secrets
 import sys
 import time
@@ -10,37 +9,57 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
-from relode.config.options import FOLDER, check_own_folder, unknown_key
-from relode.errors import InputError, RelodeError, suggest
+from relode.actions.commands import CONFIG_DIR
+from relode.actions.explaining import MISTAKES, explained
+from relode.actions.terminal import printable, show_results
+from relode.config.options import FOLDER, check_own_folder
+from relode.errors import InputError
 from relode.training.signals import Interrupted
 
 
-def job(config: DictConfig) -> Any:
+def run(config: DictConfig) -> None:
     from relode.actions.dispatch import dispatch
+    from relode.actions.recording import Record
 
     runtime = HydraConfig.get()
-    proposed = folder = Path(runtime.runtime.output_dir)
-    for source in runtime.runtime.config_sources:
-        if source.provider == "command-line":
-            check_own_folder(Path(source.path))
-    plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    proposed = Path(runtime.runtime.output_dir)
     is_own = os.environ["RELODE_RUN"] in proposed.as_posix()
-    if plain["resume"] is not None and is_own:
-        folder = Path(str(plain["resume"])).expanduser()
-    given = [override.lstrip("+~").partition("=")[0] for override in runtime.overrides.task]
     try:
-        return dispatch(plain, given, folder)
+        plugins = {runtime.runtime.choices[f"hydra/{group}"] for group in ("launcher", "sweeper")}
+        if runtime.mode == RunMode.MULTIRUN or plugins != {"basic"}:
+            raise InputError("These settings are those of a sweep. Put -m first.")
+        own = [source.path for source in runtime.runtime.config_sources if source.provider == "command-line"]
+        plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        folder = Path(str(plain["resume"])).expanduser() if plain["resume"] and is_own else proposed
+        record = Record(folder, [*(f"{CONFIG_DIR}={path}" for path in own), *runtime.overrides.task])
+        dispatch(plain, record)
+        if record.metrics:
+            show_results(record.metrics, record.notes, folder)
     finally:
         if is_own:
             with suppress(OSError):  # Hydra has made the folder, whether or not the action needed one.
                 for empty in (proposed, *proposed.parents[:2]):
                     empty.rmdir()
+
+
+def _run_with_hydra() -> None:
+    errors: list[Exception] = []
+
+    @hydra.main(config_path=str(FOLDER), config_name="config", version_base="1.3")
+    def job(config: DictConfig) -> None:
+        try:
+            run(config)
+        except MISTAKES as error:  # Hydra would print a line of its own before ours.
+            errors.append(error)
+
+    job()
+    if errors:
+        raise errors[0]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -49,36 +68,23 @@ def main(arguments: list[str] | None = None) -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach the handlers below
     before, sys.argv = sys.argv, sys.argv if arguments is None else ["relode", *arguments]
     try:
-        hydra.main(config_path=str(FOLDER), config_name="config", version_base="1.3")(job)()
+        flags = get_args_parser().parse_args()
+        if flags.config_dir:
+            check_own_folder(Path(flags.config_dir))
+        only_shows = flags.help or flags.hydra_help or flags.cfg or flags.info or flags.shell_completion
+        if (flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides) and not only_shows:
+            from relode.actions.sweeps import sweep
+
+            return sweep(flags)
+        _run_with_hydra()
     except Interrupted as interruption:
+        print(f"Interrupted. {interruption.remedy}".strip(), file=sys.stderr)
         return 128 + interruption.number
     except KeyboardInterrupt:
         return 130
-    except (RelodeError, HydraException, OmegaConfBaseException, YAMLError, OSError) as error:
-        print(f"Error: {_explained(error)}", file=sys.stderr)
+    except MISTAKES as error:
+        print("Error:", *map(printable, explained(error, sys.argv).splitlines()), file=sys.stderr)
         return 1
     finally:
         sys.argv = before
     return 0
-
-
-def _explained(error: Exception) -> object:
-    text = " ".join(str(error).split())
-    if isinstance(error, RelodeError):
-        return error
-    if isinstance(error, OSError):
-        return f"{error.filename or 'A file cannot be used'}: {error.strerror or text}."
-    if isinstance(error, OverrideParseException):
-        return InputError(
-            f"Cannot read '{error.override}'. Write KEY=VALUE, and put a value with spaces, accents or any of "
-            """, = ( [ in inner quotes: 'data.target="weight (kg)"'."""
-        )
-    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, option = error.missing_cfg_file.rpartition("/")
-        return f"'{option}' is not an option of {group}. {suggest(option, error.options)}"
-    if found := re.match(r"Could not override '([^']+)'\. To append", text):
-        chosen = dict(word.partition("=")[::2] for word in sys.argv)
-        return unknown_key(found[1], chosen.get(found[1].partition(".")[0]))
-    if text.startswith("Ambiguous value"):
-        return f"{text.partition(' 1.')[0]}. Put -m first for a sweep, or write a list as 'KEY=[A,B]'."
-    return text.partition(" Config search path")[0].partition(" full_key:")[0]

@@ -6,11 +6,13 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from relode.actions.recording import recorded
+from relode.actions.commands import key_of, merged
+from relode.actions.recording import Record
+from relode.config.pairs import TRAJECTORIES
 from relode.config.reading import read_settings
 from relode.config.settings import Settings
 from relode.errors import InputError
-from relode.training.folder import read_config
+from relode.training.folder import LAST, read_config, read_overrides
 from relode.training.trust import check_trusted
 
 READING = ("data.header", "data.decimal", "data.date_format", "data.sheet", "data.encoding")
@@ -25,32 +27,66 @@ ACCEPTED = {
 }  # fmt: skip
 
 
-def dispatch(config: dict[str, Any], given: list[str], folder: Path) -> dict[str, Any]:
-    """Run one job. `given` are the keys set on the command line, and `folder` is where a run would go."""
+def dispatch(config: dict[str, Any], record: Record) -> None:
+    """Run one job. An action that makes a run fills in `record`."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # for a field of the user's own
     settings = read_settings(config)
+    given = [key_of(override) for override in record.overrides if not override.startswith("-")]
+    action = f"relode.actions.{settings.action}:{settings.action}"
     if settings.action in ("predict", "export", "report"):
         _check_accepted(given, settings.action)
         if settings.run is None:
             raise InputError(f"action={settings.action} needs a run. Name its folder with run=RUN_DIR.")
-        resolve_name(f"relode.actions.{settings.action}:{settings.action}")(settings)
-        return {}
+        resolve_name(action)(settings)
+        return
     for key in ("input", "output", "warmup", "run" if settings.action == "train" else "resume"):
         if getattr(settings, key) is not None:
             remedy = "resume=RUN_DIR goes on with a run, and action=predict applies one."
             raise InputError(f"{key} does not apply to action={settings.action}. {remedy}")
     if source := settings.resume or settings.run:
         settings = _stored_settings(settings, config, given, Path(source).expanduser())
-    resuming = (
-        settings.resume is not None and Path(settings.resume).expanduser().resolve() == folder.resolve()
-    )
+    _check_ranks(settings)
+    if record.continues:
+        _check_unchanged(settings, record.folder)
+    elif settings.resume is not None:
+        resumed = Path(settings.resume).expanduser()
+        record.continues = resumed.resolve() == record.folder.resolve()
+        own = [override for override in record.overrides if key_of(override) not in ("resume", "trust")]
+        record.overrides = merged(read_overrides(resumed) or [], own)
+    # PyTorch is loaded only once the run is on record.
+    record.keep(lambda *arguments: resolve_name(action)(*arguments), settings)
 
-    def work(*arguments: Any) -> list[str]:
-        # PyTorch is loaded only once the run is on record.
-        return resolve_name(f"relode.actions.{settings.action}:{settings.action}")(*arguments)
 
-    return recorded(work, settings, folder, resuming)
+def _check_ranks(settings: Settings) -> None:
+    devices, strategy = settings.trainer.devices or 1, settings.trainer.strategy
+    if devices == 1 and strategy != "ddp":
+        return
+    subject = f"trainer.devices={devices}" if devices > 1 else "trainer.strategy=ddp"
+    obstacles = {
+        f"action={settings.action}": settings.action != "train",
+        f"study={settings.study}": settings.study is not None,
+        f"model={settings.model.kind}": settings.model.kind != "resnet",
+        f"data={settings.data.kind}": settings.data.kind in TRAJECTORIES,
+    }
+    for obstacle in (name for name, applies in obstacles.items() if applies):
+        raise InputError(
+            f"{subject} does not apply to {obstacle}. Ranks share the samples of one ResNet's training on "
+            "points, a table or pictures. Use one device, or a sweep with hydra/launcher=joblib."
+        )
+    if devices == 1:
+        raise InputError("trainer.strategy=ddp needs several ranks. Add trainer.devices=2 or more.")
+    if settings.optimizer.kind == "gauss_newton":
+        raise InputError(f"{subject} does not apply to optimizer=gauss_newton. Use adam, sgd or lbfgs.")
+
+
+def _check_unchanged(settings: Settings, folder: Path) -> None:
+    """A job of a sweep goes on from its own last.ckpt only with the settings that wrote it."""
+    if (folder / LAST).exists():
+        before, now = read_settings(read_config(folder)).flat(), settings.flat()
+        for key in before.keys() | now.keys():
+            if before.get(key) != now.get(key) and key != "trainer.enable_progress_bar":
+                raise InputError(f"{key} has changed since {folder} was begun. Restore it, or sweep anew.")
 
 
 def _is_within(key: str, names: tuple[str, ...]) -> bool:
@@ -74,15 +110,16 @@ def _stored_settings(settings: Settings, config: dict[str, Any], given: list[str
     before = read_settings(stored).flat()
     # Repeating the original command with resume= added is no change.
     _check_accepted([key for key in given if settings.flat().get(key, key) != before.get(key)], use)
-    merged = copy.deepcopy(stored)
+    changed = copy.deepcopy(stored)
     for key in (key for key in given if _is_within(key, ACCEPTED[use])):
         group, _, name = key.partition(".")
         if name:
-            merged.setdefault(group, {})[name] = config[group][name]
+            changed.setdefault(group, {})[name] = config[group][name]
         else:
-            merged[group] = config[group]
+            changed[group] = config[group]
     if use == "gradcheck":
-        merged["optimizer"] = {"kind": "auto"}
-    checked = read_settings(merged | {"run": None, "resume": None})
+        changed["optimizer"] = {"kind": "auto"}
+        changed["trainer"] = changed.get("trainer", {}) | {"devices": None, "strategy": None}
+    checked = read_settings(changed | {"run": None, "resume": None})
     own = {"action": settings.action, "run": settings.run, "resume": settings.resume, "trust": settings.trust}
     return checked.model_copy(update=own)

@@ -61,7 +61,7 @@ def _fit(task: Task, board: Board, signals: Signals, folder: Path) -> dict[str, 
         write_checkpoint(folder / LAST, task.model, config, course=course.state(), data_hash=task.data_hash)
 
     began = time.perf_counter()
-    course = Course(task, _saved_course(task))
+    course = Course(task, _saved_course(task, folder))
     course.seconds += 0 if task.settings.resume else time.perf_counter() - began
     board.begin(course.step)
     try:
@@ -87,12 +87,15 @@ def _fit(task: Task, board: Board, signals: Signals, folder: Path) -> dict[str, 
     return metrics
 
 
-def _saved_course(task: Task) -> dict[str, Any] | None:
+def _saved_course(task: Task, folder: Path) -> dict[str, Any] | None:
     """None if the run is new, or was stopped before its first step."""
-    settings = task.settings
-    if settings.resume is None or not (path := Path(settings.resume).expanduser() / LAST).exists():
+    path = folder / LAST
+    if not path.exists() and task.settings.resume is not None:
+        path = Path(task.settings.resume).expanduser() / LAST
+    if not path.exists():
         return None
-    saved = read_checkpoint(path, settings.trust)
+    # Only numbers are taken from it: the model is built from the settings.
+    saved = read_checkpoint(path, trust=True)
     if saved.get("data_hash") != task.data_hash:
         raise InputError(f"The data have changed since {path} was written. Restore them, or start a new run.")
     return saved["course"]

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,18 @@ from filelock import FileLock, Timeout
 from relode.errors import InputError
 from relode.storage import write_bytes
 
-CONFIG, METRICS, MODEL, LAST, LOCK = "config.yaml", "metrics.json", "model.ckpt", "last.ckpt", ".lock"
+CONFIG, OVERRIDES, METRICS = "config.yaml", "overrides.yaml", "metrics.json"
+MODEL, LAST, SWEEP, LOCK = "model.ckpt", "last.ckpt", "sweep.yaml", ".lock"
+LARGEST_TEXT = 2**22
 
 
 @contextmanager
-def claimed(folder: Path, resuming: bool = False) -> Iterator[None]:
+def claimed(folder: Path, continues: bool = False) -> Iterator[None]:
     """Hold the folder for one run. Only the run's own continuation may find results in it."""
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _check_empty(folder, resuming)
+        _check_empty(folder, continues)
         lock.acquire()
     except Timeout:
         raise InputError(
@@ -34,37 +36,60 @@ def claimed(folder: Path, resuming: bool = False) -> Iterator[None]:
             f"Cannot write to {folder}: {error.strerror}. Choose another hydra.run.dir."
         ) from None
     try:
-        _check_empty(folder, resuming)
-        for leftover in folder.rglob(".*.partial"):
+        _check_empty(folder, continues)
+        for leftover in (*folder.glob(".*.partial"), *folder.glob("figures/.*.partial")):
             leftover.unlink()
         yield
     finally:
         lock.release()
 
 
-def _check_empty(folder: Path, resuming: bool) -> None:
-    if not resuming and any(not name.startswith(".") for name in os.listdir(folder)):  # noqa: PTH208
+def _check_empty(folder: Path, continues: bool) -> None:
+    if not continues and any(not name.startswith(".") for name in os.listdir(folder)):  # noqa: PTH208
         remedy = f", or go on with resume={folder}" if (folder / CONFIG).exists() else ""
         raise InputError(
             f"{folder} is not empty, and a run overwrites nothing. Choose another hydra.run.dir{remedy}."
         )
 
 
-def write_config(folder: Path, config: dict[str, Any]) -> None:
-    write_bytes(folder / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
+def write_yaml(path: Path, content: dict[str, Any] | list[str]) -> None:
+    # Through JSON, so that no two entries are one object, for which YAML would write an alias.
+    plain = json.loads(json.dumps(content))
+    write_bytes(path, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True).encode())
+
+
+def read_plain(path: Path, kind: type) -> Any:
+    """The dict or list in a YAML or JSON file, which may be a stranger's. None if there is no such file."""
+    if not path.is_file():
+        return None
+    content = None
+    if path.stat().st_size <= LARGEST_TEXT:
+        text = path.read_bytes()
+        with suppress(yaml.YAMLError, ValueError, RecursionError):
+            if path.suffix == ".json":
+                content = json.loads(text)
+            # A few lines of aliases can stand for gigabytes.
+            elif not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
+                content = yaml.safe_load(text)
+    if not isinstance(content, kind):
+        raise InputError(f"{path} is damaged: it is not as relode wrote it. Copy it again.")
+    return content
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / CONFIG
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except OSError:
-        raise InputError(f"{folder} is not a run's folder: it has no readable {CONFIG}.") from None
-    except yaml.YAMLError:
-        config = None
-    if not isinstance(config, dict):
-        raise InputError(f"{path} is damaged: it holds no plain config.")
-    return config
+    if (config := read_plain(folder / CONFIG, dict)) is not None:
+        return config
+    if (folder / SWEEP).exists():
+        raise InputError(
+            f"{folder} holds a sweep. Name one of its jobs, or go on with all of them by repeating the "
+            f"sweep's command with hydra.sweep.dir={folder}."
+        )
+    raise InputError(f"{folder} is not a run's folder: it has no {CONFIG}.")
+
+
+def read_overrides(folder: Path) -> list[str] | None:
+    overrides = read_plain(folder / OVERRIDES, list)
+    return None if overrides is None else [str(override) for override in overrides]
 
 
 def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
@@ -72,4 +97,5 @@ def write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
     values = {
         key: str(x) if isinstance(x, float) and not math.isfinite(x) else x for key, x in metrics.items()
     }
-    write_bytes(folder / METRICS, (json.dumps(values, indent=2, ensure_ascii=False) + "\n").encode())
+    text = json.dumps(values, indent=2, ensure_ascii=False) + "\n"
+    write_bytes(folder / METRICS, text.encode(errors="replace"))

@@ -10,22 +10,21 @@ from typing import Any
 class Interrupted(BaseException):
     """Not an Exception, so that nothing swallows it on the way."""
 
-    def __init__(self, number: int) -> None:
-        super().__init__(number)
-        self.number = number
+    def __init__(self, number: int, remedy: str = "") -> None:
+        super().__init__(number, remedy)
+        self.number, self.remedy = number, remedy
 
 
 class Signals:
-    def __init__(self) -> None:
+    def __init__(self, numbers: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)) -> None:
+        self.numbers = numbers
         self.received: int | None = None
         self.waiting = False
 
     @contextmanager
     def caught(self) -> Iterator["Signals"]:
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
-        before = {number: signal.signal(number, self._receive) for number in numbers}
+        numbers = self.numbers if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self.receive) for number in numbers}
         try:
             yield self
         finally:
@@ -44,7 +43,7 @@ class Signals:
         if self.received is not None:
             raise Interrupted(self.received)
 
-    def _receive(self, number: int, frame: Any) -> None:
+    def receive(self, number: int, frame: Any) -> None:
         insists = self.received == number == signal.SIGINT
         self.received = number
         if insists or not self.waiting:

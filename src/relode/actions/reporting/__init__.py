@@ -1,0 +1,1 @@
+"""The runs in a folder, summed up for the terminal, a spreadsheet and a browser."""
