@@ -28,10 +28,14 @@ class Run(NamedTuple):
 def losses(runs: list[Run]) -> Figure:
     figure, (by_step, by_time) = panels(1, 2, size=(5.2, 4.2), sharey=True)
     for index, run in enumerate(runs):
-        style = {"color": colour(index), "linewidth": 1, "marker": "o", "markevery": [-1], "label": run.title}
+        # Runs may coincide, so the first is the widest.
+        width = 1 if index else 2.5
+        style = {"color": colour(index), "linewidth": width, "label": run.title}
+        style |= {"marker": "o", "markersize": 4 + 2 * width, "markevery": [-1]}
         by_step.semilogy(run.losses, **style)
         by_time.semilogy(run.seconds, run.losses, **style)
     by_step.set(xlabel="iteration", ylabel="sum of squared errors")
+    by_step.xaxis.get_major_locator().set_params(integer=True)
     first = min((run.seconds[1] for run in runs if len(run.seconds) > 1), default=1)
     by_time.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(first)), linscale=0.5)
     by_time.set(xlabel="training time (s)", xlim=(0, None))

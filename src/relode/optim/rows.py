@@ -5,8 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from relode.optim.objective import trainable
-
 # From a cotangent of a layer's output to that of its input, and to each sample's own weight gradients (n, ·).
 Pull = Callable[[Tensor], tuple[Tensor, list[Tensor]]]
 
@@ -21,10 +19,10 @@ def linearised(layer: nn.Module, inputs: Tensor) -> tuple[Tensor, Pull]:
     outputs = layer(inputs)
     if type(layer) is nn.ReLU:
         return outputs, lambda cotangent: (cotangent * (inputs > 0), [])
-    if type(layer) is nn.Linear and len(trainable(layer)) == 2:
-        weight = layer.weight.detach()
-        return outputs, lambda w: (w @ weight, [(w[:, :, None] * inputs[:, None]).flatten(1), w])
     weights = {name: weight.detach() for name, weight in layer.named_parameters() if weight.requires_grad}
+    if type(layer) is nn.Linear and list(weights) == ["weight", "bias"]:
+        weight = weights["weight"]
+        return outputs, lambda w: (w @ weight, [(w[:, :, None] * inputs[:, None]).flatten(1), w])
 
     def pull_one(sample: Tensor, cotangent: Tensor) -> tuple[Tensor, list[Tensor]]:
         _, pull, *_ = torch.func.vjp(

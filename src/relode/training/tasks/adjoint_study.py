@@ -62,7 +62,7 @@ class AdjointStudy(CubicTask):
             arm.outcome = yield self._stage(arm)
 
     def score(self) -> Metrics:
-        metrics = super().score()
+        metrics = super().score() | {"backend": self.stats.backend}
         for name, arm in self.arms.items():
             (taylor, error), outcome, losses = self.tests[name], arm.outcome, self._losses(arm)
             own: Metrics = {
