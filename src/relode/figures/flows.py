@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.colors import ListedColormap
@@ -11,13 +11,20 @@ from matplotlib.figure import Figure
 from relode.figures.style import MARKERS, colour, legend, panels
 
 
+class Regions(NamedTuple):
+    """The predicted `classes` on a grid with y in its rows, which covers (left, right, bottom, top)."""
+
+    classes: np.ndarray
+    extent: tuple[float, ...]
+
+
 def _scatter(axes: Any, points: np.ndarray, labels: np.ndarray, classes: list[str], size: float = 7) -> None:
     for index, name in enumerate(classes):
         style = {"color": colour(index), "markersize": size**0.5, "markeredgewidth": 0}
         axes.plot(*points[labels == index].T, MARKERS[index], label=name, **style)
 
 
-def _finished(figure: Figure, classes: list[str]) -> Figure:
+def finished(figure: Figure, classes: list[str]) -> Figure:
     legend(figure, max(len(classes), 3))
     for handle in figure.legends[0].legend_handles:
         if hasattr(handle, "set_markersize"):
@@ -29,34 +36,24 @@ def features(points: np.ndarray, labels: np.ndarray, classes: list[str]) -> Figu
     figure, (axes,) = panels(size=(5.6, 4.4))
     _scatter(axes, points, labels, classes)
     axes.set(xlabel="x", ylabel="y", title="Input features")
-    return _finished(figure, classes)
+    return finished(figure, classes)
 
 
-def decision_regions(
-    x: np.ndarray,
-    y: np.ndarray,
-    regions: np.ndarray,
-    points: np.ndarray,
-    labels: np.ndarray,
-    classes: list[str],
-) -> Figure:
-    """`regions` (len(y), len(x)) holds the predicted classes."""
-    figure, (axes,) = panels(size=(5.6, 4.4))
+def draw_regions(
+    axes: Any, regions: Regions, points: np.ndarray, labels: np.ndarray, classes: list[str], size: float = 7
+) -> None:
     palette = ListedColormap([colour(index) for index in range(len(classes))])
-    extent = (x[0], x[-1], y[0], y[-1])
-    axes.imshow(
-        regions,
-        palette,
-        vmin=-0.5,
-        vmax=len(classes) - 0.5,
-        alpha=0.25,
-        extent=extent,
-        origin="lower",
-        aspect="auto",
-    )
-    _scatter(axes, points, labels, classes)
-    axes.set(xlabel="x", ylabel="y", title="Decision regions and training points")
-    return _finished(figure, classes)
+    shades = {"vmin": -0.5, "vmax": len(classes) - 0.5, "alpha": 0.25}
+    axes.imshow(regions.classes, palette, extent=regions.extent, origin="lower", aspect="auto", **shades)
+    _scatter(axes, points, labels, classes, size)
+    axes.set(xlabel="x", ylabel="y")
+
+
+def decision_regions(regions: Regions, points: np.ndarray, labels: np.ndarray, classes: list[str]) -> Figure:
+    figure, (axes,) = panels(size=(5.6, 4.4))
+    draw_regions(axes, regions, points, labels, classes)
+    axes.set_title("Decision regions and training points")
+    return finished(figure, classes)
 
 
 def _view(states: np.ndarray, title: str) -> tuple[Figure, Any, Callable[[np.ndarray], np.ndarray]]:
@@ -104,7 +101,7 @@ def transformed(
             # Looking almost along the plane shows the classes on its two sides.
             tilted = normal * np.ptp(points, axis=0)
             axes.view_init(elev=12, azim=np.degrees(np.arctan2(tilted[1], tilted[0])) + 85)
-    return _finished(figure, classes)
+    return finished(figure, classes)
 
 
 def _section(points: np.ndarray, normal: np.ndarray, offset: float) -> np.ndarray:
@@ -141,4 +138,4 @@ def paths(states: np.ndarray, labels: np.ndarray, classes: list[str]) -> Figure:
             markeredgewidth=0.6,
         )
     _scatter(axes, points[-1], labels, classes, 20)
-    return _finished(figure, classes)
+    return finished(figure, classes)

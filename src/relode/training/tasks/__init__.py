@@ -29,6 +29,12 @@ BY_MODEL = {
 # Experiments that compare several models in one run.
 STUDIES: dict[str, str] = {
     "adjoint_study": "adjoint_study:AdjointStudy",
+    "controls": "comparisons:Controls",
+    "multilevel": "comparisons:Multilevel",
+    "propagation": "comparisons:Propagation",
+    "stable_fields": "comparisons:StableFields",
+    "widths": "comparisons:Widths",
+    "sensitivity_pattern": "comparisons:SensitivityPattern",
     "takagi_family": "relu_studies:TakagiFamily",
     "parabolas": "relu_studies:Parabolas",
     "activations": "relu_studies:Activations",

@@ -1,18 +1,24 @@
-"""Figures of what goes on inside a trained ResNet."""
+"""Figures of what goes on inside a trained ResNet's first block."""
 
 import numpy as np
+from torch import Tensor
 
 from relode.figures import learning
-from relode.models.predictors import Predictor
+from relode.figures.diagnostics import stability_figure
+from relode.models.resnet import Flow, ResNet
 from relode.ode.fields.base import ControlledField
-from relode.optim.fit import Fit
+from relode.ode.solvers import FixedStep
+from relode.ode.stability import stability
 from relode.training.task import Figures
 
 
-def inside(model: Predictor, fit: Fit) -> Figures:
-    """The first block's controls. `fit` holds a few samples."""
-    flow, figures = next(model.network.flows(), None), {}
-    if flow is not None and isinstance(field := flow.field, ControlledField) and field.control.nodes > 1:
+def inside(network: ResNet, inputs: Tensor) -> Figures:
+    """The controls, and for fixed steps the stability along the paths of a few scaled `inputs`."""
+    lift, flow, *_ = network.layers
+    figures: Figures = {}
+    if not isinstance(flow, Flow):
+        return figures
+    if isinstance(field := flow.field, ControlledField) and field.control.nodes > 1:
         times = np.linspace(0, field.control.horizon, 513)
         basis = field.control.basis(times)
         curves = {
@@ -20,4 +26,7 @@ def inside(model: Predictor, fit: Fit) -> Figures:
             for name, weight in field.named_parameters()
         }
         figures["controls"] = learning.controls(times, curves)
+    if isinstance(solver := flow.numerics.solver, FixedStep):
+        start = lift(inputs)
+        figures["stability"] = stability_figure(*stability(flow.scheme(start), start), solver.method)
     return figures

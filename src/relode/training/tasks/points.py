@@ -1,11 +1,14 @@
 """Generated points: the circle, peaks, the Swiss roll, and a function's graph."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 
 from relode.config.settings import Settings
 from relode.data import generated
 from relode.data.samples import Samples
+from relode.errors import SolveError
 from relode.figures import flows
 from relode.models.predictors import TablePredictor
 from relode.relu.checks import checked_interval
@@ -13,11 +16,11 @@ from relode.relu.targets import evaluate
 from relode.training.task import Figures
 from relode.training.tasks.supervised import Preset, SupervisedTask
 
-TEST_POINTS = 4000
+TEST_POINTS, DRAWN_POINTS, GRID = 4000, 2000, 160
 PRESETS = {
-    "circle": Preset((3,), decay=1e-5),
+    "circle": Preset((3,), steps=64, horizon=2.0, decay=1e-4, effort=(150, 0.04)),
     "peaks": Preset((8,), decay=1e-6, optimizer="lbfgs"),
-    "swiss_roll": Preset((4,), steps=16, horizon=8.0, decay=1e-6),
+    "swiss_roll": Preset((8,), steps=128, decay=3e-5, effort=(300, 0.03)),
     "values": Preset((8,), decay=1e-8),
 }
 
@@ -46,25 +49,38 @@ class PointsTask(SupervisedTask):
         points = rng.uniform(*checked_interval(data.interval or (0, 1)), (count, 1))
         return Samples(points, evaluate(data.coefficients or data.function or "square", points))
 
+    def drawn(self) -> tuple[np.ndarray, np.ndarray, list[str]]:
+        """The training points that figures show, their labels, and the classes."""
+        points, labels = (values[:DRAWN_POINTS].cpu().numpy() for values in self.train)
+        return points, labels, self.model.classes or []
+
+    def regions(self) -> flows.Regions:
+        points = self.drawn()[0]
+        extent = 1.1 * np.column_stack([points.min(0), points.max(0)])
+        grid = torch.cartesian_prod(*(torch.linspace(*side, GRID) for side in extent)).to(self.train[0])
+        classes = self.model.in_chunks(grid).argmax(1).view(GRID, GRID).T
+        return flows.Regions(classes.cpu().numpy(), tuple(extent.flat))
+
+    def views(self) -> dict[str, flows.Regions]:
+        """The decision regions, and if the net is an ODE also under a much finer solver."""
+        views, numerics = {"as trained": self.regions()}, self.model.numerics
+        if self.settings.model.skip is not False:
+            with numerics.using(solver=numerics.refined()), suppress(SolveError):  # `score` has said so
+                views["finer solver"] = self.regions()
+        return views
+
     def figures(self) -> Figures:
         figures, model = super().figures(), self.model
         if model.classes is None:
             return figures
-        inputs, labels = (values[:2000] for values in self.train)
-        points, shown = inputs.cpu().numpy(), (labels.cpu().numpy(), model.classes)
-        axes = [torch.linspace(1.1 * side.min(), 1.1 * side.max(), 160) for side in points.T]
-        grid = torch.cartesian_prod(*axes).to(inputs)
-        regions = model.in_chunks(grid).argmax(1).view(160, 160).T.cpu().numpy()
-        figures["features"] = flows.features(points, *shown)
-        figures["decision_regions"] = flows.decision_regions(
-            axes[0].numpy(), axes[1].numpy(), regions, points, *shown
-        )
+        points, labels, classes = self.drawn()
+        figures["features"] = flows.features(points, labels, classes)
+        figures["decision_regions"] = flows.decision_regions(self.regions(), points, labels, classes)
         *layers, last, read_out = model.network.layers
-        before = torch.nn.Sequential(*layers)(model.scaled(inputs))
+        before = torch.nn.Sequential(*layers)(model.scaled(self.tensor(points)))
         plane = read_out.weight.detach().cpu().numpy(), read_out.bias.detach().cpu().numpy()
-        figures["transformed"] = flows.transformed(last(before).cpu().numpy(), *shown, *plane)
+        figures["transformed"] = flows.transformed(last(before).cpu().numpy(), labels, classes, *plane)
         if hasattr(last, "path"):
             some = np.linspace(0, len(points) - 1, 120).astype(int)
-            paths = last.path(before[some]).cpu().numpy()
-            figures["paths"] = flows.paths(paths, shown[0][some], model.classes)
+            figures["paths"] = flows.paths(last.path(before[some]).cpu().numpy(), labels[some], classes)
         return figures

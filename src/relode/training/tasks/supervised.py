@@ -43,6 +43,8 @@ class Preset:
     lr: float = 0.03
     batch_size: int | None = None
     epochs: int = 50  # of minibatches
+    pieces: int = 8  # the most in a control; fewer steps have one each
+    effort: tuple[int, float] = EFFORT["gauss_newton"]  # in place of that
 
 
 class SupervisedTask(Task):
@@ -78,10 +80,9 @@ class SupervisedTask(Task):
         steps = numerics.solver.steps if isinstance(numerics.solver, FixedStep) else preset.steps
         if isinstance(numerics.solver, FixedStep) and numerics.solver.max_step and not settings.solver.steps:
             steps = preset.steps
-        nodes = {"polynomial": 4, "piecewise_linear": min(steps, 8) + 1}.get(
-            settings.field.control or "", steps
-        )
-        defaults = {"nodes": 1 if settings.field.kind == "mlp" and is_boxed else min(nodes, limits.NODES)}
+        pieces = min(steps, preset.pieces)
+        nodes = {"polynomial": 4, "piecewise_linear": pieces + 1}.get(settings.field.control or "", pieces)
+        defaults = {"nodes": 1 if settings.field.kind == "mlp" and is_boxed else nodes}
         widths = settings.model.blocks or ([settings.field.width] if settings.field.width else self._widths())
         extra = {"hidden": [16]} if settings.field.kind == "mlp" else {}
         shared = {"horizon": horizon, "activation": preset.activation, **defaults, **extra}
@@ -122,11 +123,11 @@ class SupervisedTask(Task):
         if self.settings.optimizer.kind == "auto" and self.model.numerics.gradient == "adjoint":
             # A line search needs the exact gradient of the loss that it sees.
             optimizer = "adam"
-        steps, tolerance = EFFORT[optimizer]
+        steps, tolerance = self.preset.effort if optimizer == "gauss_newton" else EFFORT[optimizer]
         if objective.batches > 1 or self.preset.batch_size:
             steps = self.preset.epochs * objective.batches
         elif self.settings.solver.adaptive or self.model.numerics.gradient == "adjoint":
-            steps = min(steps, 300)
+            steps = min(steps, 200)
         return Stage(name, objective, optimizer, steps, self.preset.lr, tolerance=tolerance, goal=1e-14)
 
     def objective(self) -> Fit:
@@ -169,7 +170,7 @@ class SupervisedTask(Task):
     def figures(self) -> Figures:
         model, outputs = self.model, self.outputs[self.shown].cpu()
         _, targets = self.test if self.shown == "test" else self.train
-        figures = inside(model, self.objective_on(8))
+        figures = inside(model.network, self.objective_on(2 if self.train[0].ndim == 4 else 8).inputs)
         if model.classes is None:
             pairs = targets.cpu().numpy(), outputs.numpy()
             return figures | {"predicted": learning.predicted_against_true(*pairs, model.targets, self.shown)}

@@ -1,0 +1,5 @@
+# @package _global_
+# Constant, piecewise constant, piecewise linear and polynomial weights θ(t), kept smooth.
+study: controls
+model:
+  smoothness: 1.0e-6

@@ -1,0 +1,186 @@
+"""The experiments on ResNets. Each trains a few variants of one classifier on the same points."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from relode.config.reading import read_settings
+from relode.config.settings import Settings
+from relode.errors import InputError
+from relode.figures import comparison
+from relode.figures.diagnostics import pattern_figure
+from relode.models.base import Model
+from relode.ode.sensitivity import Sensitivity
+from relode.ode.solvers import FixedStep
+from relode.optim.objective import Objective
+from relode.training.stage import Outcome, Stages
+from relode.training.task import Figures, Metrics, Task
+from relode.training.tasks.points import PointsTask
+
+DATA = ("circle", "peaks", "swiss_roll")
+# What the settings are unless the user chooses.
+USUAL = {"field": "layer"}
+
+
+def _check_points(settings: Settings) -> None:
+    if settings.data.kind not in DATA or settings.data.task == "regression" or settings.model.kind != "resnet":
+        raise InputError(f"The study {settings.study} classifies data={' or '.join(DATA)} with a ResNet.")
+
+
+class Comparison(Task):
+    """An arm for each of `changes`, trained in turn. The run saves the last, and names the others' scores."""
+
+    changes: ClassVar[dict[str, dict[str, Any]]]
+    shown: ClassVar[tuple[str, ...]] = ()  # the arms' own figures to keep
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        _check_points(settings)
+        self.arms: dict[str, PointsTask] = {}
+        for name, changes in self.changes.items():
+            torch.manual_seed(settings.seed)
+            self.arms[name] = self.arm = PointsTask(self._changed(changes))
+        self._hash = self.arm._hash
+        self.stage_count = sum(arm.stage_count for arm in self.arms.values())
+        self.outcomes: dict[str, list[Outcome]] = {name: [] for name in self.arms}
+
+    @property
+    def model(self) -> Model:  # type: ignore[override]
+        return self.arm.model
+
+    def stages(self) -> Stages:
+        stats = self.model.numerics.stats  # type: ignore[union-attr]
+        for name, self.arm in self.arms.items():
+            self.arm.model.numerics.stats = stats
+            _warm_up(self.arm)
+            for stage in self.arm.stages():
+                stage.name, stage.record = f"{name}, {stage.name}", lambda: torch.zeros(0)
+                self.outcomes[name].append((yield stage))
+
+    def objective(self) -> Objective:
+        return self.arm.objective()
+
+    def restore(self, model: Model) -> None:
+        self.arm.restore(model)
+
+    def score(self) -> Metrics:
+        metrics: Metrics = {}
+        for name, arm in self.arms.items():
+            own = arm.score()
+            own |= {"seconds": sum(outcome.seconds for outcome in self.outcomes[name])}
+            kept = ("train/loss", "test/accuracy", "refined/test/accuracy", "seconds")
+            metrics |= {f"{name}/{key}": own[key] for key in kept if key in own}
+            if own.get("refined/agrees") is False:
+                self.notes.append(f"The arm {name} has overfitted its discretisation.")
+        return metrics | {key: own[key] for key in kept[:-1] if key in own}
+
+    def figures(self) -> Figures:
+        views = {name: arm.views() for name, arm in self.arms.items()}
+        figures: Figures = {
+            "losses": comparison.losses({name: self.curve(name) for name in self.arms}),
+            "decision_regions": comparison.decision_regions(views, *self.arm.drawn()),
+        }
+        for name, arm in self.arms.items():
+            own = arm.figures() if self.shown else {}
+            figures |= {f"{key}_{name}": own[key] for key in self.shown if key in own}
+        return figures
+
+    def curve(self, name: str) -> comparison.Curve:
+        outcomes = self.outcomes[name]
+        starts = np.cumsum([0, *(outcome.seconds for outcome in outcomes)])
+        return comparison.Curve(
+            np.concatenate([start + np.array(own.times) for start, own in zip(starts, outcomes, strict=False)]),
+            np.concatenate([outcome.losses for outcome in outcomes]),
+            np.cumsum([outcome.steps for outcome in outcomes[:-1]], dtype=int),
+        )
+
+    def _changed(self, changes: dict[str, Any]) -> Settings:
+        config, flat = self.settings.stored(), self.settings.flat()
+        for key, value in changes.items():
+            group, _, name = key.partition(".")
+            if key != "solver" and flat.get(key, USUAL.get(key)) != USUAL.get(key) and not self.reads(key):
+                raise InputError(f"{key} does not apply to the study {self.settings.study}, which varies it.")
+            config[group][name or "kind"] = value
+        return read_settings(config)
+
+    def reads(self, key: str) -> bool:
+        """Whether the arm that leaves `key` alone takes it from the settings."""
+        return any(key not in changes for changes in self.changes.values())
+
+
+def _warm_up(arm: PointsTask) -> None:
+    """So that no arm's time includes compiling or loading the kernels."""
+    stage = arm.stage("", arm.objective_on(256))
+    with arm.model.numerics.using():
+        if stage.optimizer == "gauss_newton":
+            stage.objective.linearise()
+        else:
+            torch.autograd.grad(stage.objective.loss(), list(stage.objective.parameters()), allow_unused=True)
+
+
+class Controls(Comparison):
+    changes: ClassVar = {
+        kind: {"field.control": kind}
+        for kind in ("constant", "piecewise_constant", "piecewise_linear", "polynomial")
+    }
+    shown = ("controls",)
+
+
+class Propagation(Comparison):
+    changes: ClassVar = {"classical": {"model.skip": False}, "resnet": {"model.skip": True}}
+
+
+class StableFields(Comparison):
+    changes: ClassVar = {
+        "layer": {"field": "layer"},
+        "antisymmetric": {"field": "antisymmetric"},
+        "hamiltonian": {"field": "hamiltonian", "solver": "leapfrog"},
+    }
+    shown = ("stability",)
+
+
+class Widths(Comparison):
+    changes: ClassVar = {f"width_{width}": {"field.width": width} for width in (2, 3)}
+    shown = ("transformed",)
+
+
+class Multilevel(Comparison):
+    changes: ClassVar = {"direct": {"model.levels": 1}, "multilevel": {}}
+    shown = ("controls",)
+
+    def score(self) -> Metrics:
+        metrics, (_, direct, _), (seconds, losses, _) = super().score(), *map(self.curve, self.arms)
+        # Only the finest level's losses are those of the same net.
+        finest = len(losses) - self.outcomes["multilevel"][-1].steps
+        reached = finest + np.flatnonzero(losses[finest:] <= metrics["direct/train/loss"])
+        if len(direct) and len(reached):
+            metrics["multilevel/seconds_to_direct_loss"] = seconds[reached[0]]
+        else:
+            self.notes.append("Multilevel training did not reach the loss of the net trained directly.")
+        return metrics
+
+
+class SensitivityPattern(PointsTask):
+    """The sensitivity equations of the first block, for a few samples."""
+
+    samples, most_rows = 3, 2000
+
+    def __init__(self, settings: Settings) -> None:
+        _check_points(settings)
+        super().__init__(settings)
+        solver, rows = self.model.numerics.solver, self.samples * self.model.layout["widths"][0]
+        is_ode = settings.model.skip is not False and isinstance(solver, FixedStep) and not solver.max_step
+        if not is_ode or rows * (solver.steps << (self.levels - 1)) > self.most_rows:  # type: ignore[union-attr]
+            raise InputError(
+                f"The study {settings.study} draws a ResNet with solver.steps × field.width at most "
+                f"{self.most_rows // self.samples}. Use fewer fixed steps."
+            )
+
+    def figures(self) -> Figures:
+        lift, flow = self.model.network.layers[0], next(self.model.network.flows())
+        start = lift(self.objective_on(self.samples).inputs)
+        assert isinstance(flow.numerics.solver, FixedStep)
+        system = Sensitivity(flow.field, start, flow.times, solver=flow.numerics.solver, backend="torch").system()
+        pattern = pattern_figure(system.matrix.cpu().numpy(), system.right_side.cpu().numpy())
+        return super().figures() | {"sensitivity_pattern": pattern}
