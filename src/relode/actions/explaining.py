@@ -26,7 +26,7 @@ def explained(error: BaseException, overrides: Iterable[str] = ()) -> str:
         return str(error)
     if not isinstance(error, MISTAKES):
         return f"{type(error).__name__}: {text}"
-    if isinstance(error, OSError):
+    if isinstance(error, OSError) and not isinstance(error, HydraException):
         return f"{error.filename or 'A file cannot be used'}: {error.strerror or text}."
     if isinstance(error, OverrideParseException):
         return (
