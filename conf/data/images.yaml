@@ -5,4 +5,5 @@ data:
   kind: images
   path: null
   test_fraction: 0.2
+  validation_fraction: 0
   batch_size: null

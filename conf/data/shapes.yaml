@@ -5,4 +5,5 @@ data:
   kind: shapes
   points: 1024
   task: null
+  validation_fraction: 0
   batch_size: null

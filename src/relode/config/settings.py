@@ -94,6 +94,7 @@ class DataSettings(Group):
     batch_size: Annotated[Whole, Field(ge=1, le=limits.POINTS)] | None = None
     task: Literal["classification", "regression", "segmentation"] | None = None
     test_fraction: Annotated[Real, Field(ge=0, lt=1)] | None = None
+    validation_fraction: Annotated[Real, Field(ge=0, lt=1)] | None = None
     path: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)] | None = None
     target: Columns | None = None
     inputs: Columns | None = None

@@ -46,15 +46,11 @@ def peaks_bands(count: int, rng: np.random.Generator) -> Samples:
     return Samples(points, labels)
 
 
-def swiss_roll(count: int) -> tuple[Samples, Samples]:
-    """Two arms of `count` points over two turns, with radii 0 → 1 and 0.2 → 1.2. Every other point is for the test."""
-    along = np.linspace(0, 1, count)
+def swiss_roll(along: np.ndarray) -> Samples:
+    """Two arms over two turns, with radii 0 → 1 and 0.2 → 1.2, at the shares `along` of their length."""
     directions = np.column_stack([np.cos(4 * np.pi * along), np.sin(4 * np.pi * along)])
-    both = Samples(
-        np.vstack([(along + gap)[:, None] * directions for gap in (0, 0.2)]), np.repeat([0, 1], count)
-    )
-    is_test = np.tile(np.arange(count) % 2 == 1, 2)
-    return both.take(~is_test), both.take(is_test)
+    points = np.vstack([(along + gap)[:, None] * directions for gap in (0, 0.2)])
+    return Samples(points, np.repeat([0, 1], len(along)))
 
 
 def cubic_spiral(times: np.ndarray) -> np.ndarray:

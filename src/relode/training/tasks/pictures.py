@@ -45,6 +45,8 @@ class PicturesTask(SupervisedTask):
         self.notes += images.notes
         spec = {"channels": images.pixels.shape[1], "targets": ["class"], "classes": images.classes}
         train = samples.take(~is_test)
+        if (aside := held_out(train.targets, data.validation_fraction or 0, rng)).any():
+            train, self.validation = train.take(~aside), train.take(aside)
         self.prepare(ImagePredictor, spec, train, samples.take(is_test), _preset(train))
 
     def score(self) -> Metrics:

@@ -16,11 +16,11 @@ from relode.relu.targets import evaluate
 from relode.training.task import Figures
 from relode.training.tasks.supervised import Preset, SupervisedTask
 
-TEST_POINTS, DRAWN_POINTS, GRID = 4000, 2000, 160
+TEST_POINTS, VALIDATION_POINTS, DRAWN_POINTS, GRID = 4000, 2000, 2000, 160
 PRESETS = {
     "circle": Preset((3,), steps=64, horizon=2.0, decay=1e-4, effort=(150, 0.04)),
     "peaks": Preset((8,), decay=1e-6, optimizer="lbfgs"),
-    "swiss_roll": Preset((8,), steps=128, decay=3e-5, effort=(300, 0.03)),
+    "swiss_roll": Preset((6,), steps=128, decay=3e-5, effort=(300, 0.03)),
     "values": Preset((8,), decay=1e-8),
 }
 
@@ -29,13 +29,15 @@ class PointsTask(SupervisedTask):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         data, classes = settings.data, None
-        count, streams = data.points or 1000, np.random.default_rng(settings.seed).spawn(2)
+        count, streams = data.points or 1000, np.random.default_rng(settings.seed).spawn(3)
         if data.kind == "swiss_roll":
-            (train, test), classes = generated.swiss_roll(count), ["inner", "outer"]
+            along, classes = np.linspace(0, 1, count), ["inner", "outer"]
+            parts = along[::2], along[1::2], streams[2].random(VALIDATION_POINTS // 2)
+            train, test, validation = map(generated.swiss_roll, parts)
         else:
             draw = {"circle": generated.circle, "peaks": generated.peaks_bands}.get(data.kind, self._graph)
             draw = generated.peaks_values if data.task == "regression" else draw
-            train, test = draw(count, streams[0]), draw(TEST_POINTS, streams[1])
+            train, test, validation = map(draw, (count, TEST_POINTS, VALIDATION_POINTS), streams)
             if train.targets.ndim == 1:
                 bands = [f"band {index + 1}" for index in range(generated.PEAKS_BANDS)]
                 classes = ["inner", "outer"] if data.kind == "circle" else bands
@@ -43,6 +45,7 @@ class PointsTask(SupervisedTask):
         spec = {"inputs": inputs, "categories": [None] * len(inputs), "gaps": [], "dates": []}
         spec |= {"targets": ["class" if classes else "value"], "classes": classes}  # type: ignore[dict-item]
         self.prepare(TablePredictor, spec, train, test, PRESETS[data.kind if classes else "values"])
+        self.validation = validation
 
     def _graph(self, count: int, rng: np.random.Generator) -> Samples:
         data = self.settings.data

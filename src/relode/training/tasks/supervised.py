@@ -51,6 +51,7 @@ class SupervisedTask(Task):
     """A subclass reads its data, and then calls `prepare`."""
 
     model: Predictor
+    validation: Samples | None = None  # scored for searches to go by; training never sees it
 
     def prepare(
         self, kind: type[Predictor], spec: dict[str, Any], train: Samples, test: Samples, preset: Preset
@@ -160,6 +161,9 @@ class SupervisedTask(Task):
             return first.pop() if first else scores(self.shown, self.model.in_chunks(inputs), targets)
 
         metrics = {"train/loss": self._loss()} | scores("train", self.outputs["train"], self.train[1])
+        if self.validation is not None:
+            others, truth = map(self.tensor, self.validation)
+            metrics |= scores("val", self.model.in_chunks(others), truth)
         if self.settings.model.skip is False:
             return metrics | held_out()
         key = "rmse" if targets.is_floating_point() else "iou" if targets.ndim == 3 else "accuracy"

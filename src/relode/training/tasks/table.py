@@ -65,7 +65,7 @@ class TableTask(SupervisedTask):
         if settings.model.start or not self.folds:
             self.decays = []
         self.stage_count += len(self.decays) * len(self.folds)
-        self.validation: Metrics = {}
+        self.folded: Metrics = {}
 
     def stages(self) -> Stages:
         """Weaker decay is tried while it helps. The strongest within a standard error of the best then trains on all."""
@@ -87,12 +87,12 @@ class TableTask(SupervisedTask):
         for decay, losses, predicted in tried:
             excess = losses - tried[best][1]
             if excess.mean() <= excess.std(correction=0) / len(excess) ** 0.5:
-                self.decay, self.validation = decay, scores("val", predicted, targets)
+                self.decay, self.folded = decay, scores("val", predicted, targets)
                 break
         yield from super().stages()
 
     def score(self) -> Metrics:
-        metrics = super().score() | self.validation | {"decay": self.decay}
+        metrics = super().score() | self.folded | {"decay": self.decay}
         (_, known), (_, targets) = self.train, self.test if self.shown == "test" else self.train
         if self.model.classes:
             key, sign = "accuracy", 1
