@@ -16,7 +16,9 @@ from relode.training.folder import METRICS
 def report(settings: Settings) -> None:
     folder = Path(str(settings.run)).expanduser().resolve()
     if not (runs := find_runs(folder)):
-        raise InputError(f"There is no {METRICS} in or below {settings.run}. Name a run's or a sweep's folder.")
+        raise InputError(
+            f"There is no {METRICS} in or below {settings.run}. Name a run's or a sweep's folder."
+        )
     summary = Summary(folder, runs, settings.metric)
     output = Path(settings.output).expanduser() if settings.output else folder / "report"
     suffix = output.suffix.lower()
@@ -25,7 +27,9 @@ def report(settings: Settings) -> None:
         write_table(output / "runs.csv", run_columns(summary))
         write_bytes(output / "report.html", page(summary).encode(errors="replace"))
     elif output.exists():
-        raise InputError(f"output={output} exists, and a report writes over no file of yours. Choose another.")
+        raise InputError(
+            f"output={output} exists, and a report writes over no file of yours. Choose another."
+        )
     elif suffix == ".csv":
         write_table(output, group_columns(summary))
     else:

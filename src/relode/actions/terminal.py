@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-UNSHOWN = ("status", "versions/", "data/hash", "refined/agrees")
+UNSHOWN = ("status", "versions/", "data/hash", "refined/agrees", "modes/")
 
 
 def printable(value: object) -> str:

@@ -2,6 +2,8 @@
 
 import math
 import time
+from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from relode.training.board import Board
 from relode.training.checkpoints import read_checkpoint, versions, write_checkpoint
 from relode.training.course import Course
 from relode.training.descent import DivergenceError
-from relode.training.folder import LAST, MODEL
+from relode.training.folder import CONFIG, LAST, MODEL
 from relode.training.signals import Signals
 from relode.training.task import Task
 from relode.training.tasks import make_task
@@ -21,11 +23,15 @@ from relode.training.tasks import make_task
 
 def train(settings: Settings, folder: Path, signals: Signals, metrics: dict[str, Any]) -> list[str]:
     metrics |= {f"versions/{name}": version for name, version in versions().items()}
+    saved = _saved(settings, folder)
+    notes = _choose_threads(settings, saved.get("threads"))
     task, board = make_task(settings), Board(folder)
+    if saved and saved.get("data_hash") != task.data_hash:
+        raise InputError(f"The data have changed since {LAST} was written. Restore them, or start a new run.")
     metrics["data/hash"] = task.data_hash
     board.hyperparameters(settings.flat())
     try:
-        metrics |= _fit(task, board, signals, folder)
+        metrics |= _fit(task, saved, board, signals, folder)
         write_checkpoint(folder / MODEL, task.model, settings.stored())
         task.model.eval()
         with torch.no_grad():
@@ -51,25 +57,38 @@ def train(settings: Settings, folder: Path, signals: Signals, metrics: dict[str,
     if task.model.numerics and task.model.numerics.stats.backend:
         metrics.setdefault("backend", task.model.numerics.stats.backend)
     metrics.setdefault("backend", "torch")
-    return task.notes
+    return task.notes + notes
 
 
-def _fit(task: Task, board: Board, signals: Signals, folder: Path) -> dict[str, Any]:
+def _fit(task: Task, saved: dict[str, Any], board: Board, signals: Signals, folder: Path) -> dict[str, Any]:
     config = task.settings.stored()
 
     def save() -> None:
-        write_checkpoint(folder / LAST, task.model, config, course=course.state(), data_hash=task.data_hash)
+        more = {"course": course.state(), "data_hash": task.data_hash, "threads": torch.get_num_threads()}
+        write_checkpoint(folder / LAST, task.model, config, **more)
 
+    if task.settings.optimizer.kind != "none":
+        # Seconds that a hand-set net does not need, and that are no part of fit_seconds.
+        import_module("relode.training.loop")
     began = time.perf_counter()
-    course = Course(task, _saved_course(task, folder))
-    course.seconds += 0 if task.settings.resume else time.perf_counter() - began
+    try:
+        course = Course(task, saved.get("course"))
+    except (KeyError, TypeError, ValueError, RuntimeError, AssertionError) as error:
+        if not saved or isinstance(error, RelodeError):
+            raise
+        raise InputError(
+            f"The run's {LAST} does not fit its {CONFIG}. Restore both, or start a new run."
+        ) from None
+    course.seconds += 0 if saved else time.perf_counter() - began
     board.begin(course.step)
     try:
         if course.descent is not None:
-            # Lightning takes seconds to import, and a hand-set net does not need it.
             from relode.training.loop import run_course
+            from relode.training.ranks import followed
 
-            run_course(course, board, signals, save)
+            is_alone = (task.settings.trainer.devices or 1) == 1
+            with nullcontext() if is_alone else followed(task, saved.get("course")) as ranks:
+                run_course(course, board, signals, save, ranks)
     except DivergenceError as error:
         write_checkpoint(folder / MODEL, task.model, config)
         raise DivergenceError(f"{error} The last good model is kept in {folder}.") from None
@@ -87,15 +106,24 @@ def _fit(task: Task, board: Board, signals: Signals, folder: Path) -> dict[str, 
     return metrics
 
 
-def _saved_course(task: Task, folder: Path) -> dict[str, Any] | None:
-    """None if the run is new, or was stopped before its first step."""
+def _saved(settings: Settings, folder: Path) -> dict[str, Any]:
+    """What last.ckpt holds. Nothing if the run is new, or was stopped before its first step."""
     path = folder / LAST
-    if not path.exists() and task.settings.resume is not None:
-        path = Path(task.settings.resume).expanduser() / LAST
-    if not path.exists():
-        return None
+    if not path.exists() and settings.resume is not None:
+        path = Path(settings.resume).expanduser() / LAST
     # Only numbers are taken from it: the model is built from the settings.
-    saved = read_checkpoint(path, trust=True)
-    if saved.get("data_hash") != task.data_hash:
-        raise InputError(f"The data have changed since {path} was written. Restore them, or start a new run.")
-    return saved["course"]
+    return read_checkpoint(path, trust=True) if path.exists() else {}
+
+
+def _choose_threads(settings: Settings, earlier: object) -> list[str]:
+    """The order of a sum depends on the number of threads, so a resumed run keeps to its own if it can."""
+    if (settings.trainer.devices or 1) > 1:
+        from relode.training.ranks import share_machine
+
+        share_machine(settings)
+    if not isinstance(earlier, int) or earlier == (now := torch.get_num_threads()):
+        return []
+    if 0 < earlier < now:
+        torch.set_num_threads(earlier)
+        return []
+    return [f"The run began on {earlier} threads and went on with {now}, which changes its rounding."]

@@ -52,6 +52,14 @@ class Fit(Objective):
         loss = self.criterion(self.network(self.inputs), self.targets)
         return loss + self.penalty.value() if self.penalty.active else loss
 
+    def share(self, rank: int, size: int) -> Tensor:
+        """One of `size` terms whose sum is the loss: every `size`-th sample's, and for rank 0 the penalty."""
+        inputs, targets = self.inputs[rank::size], self.targets[rank::size]
+        loss = self.penalty.value() if self.penalty.active and rank == 0 else inputs.new_zeros(())
+        if len(inputs):
+            loss = loss + self.criterion(self.network(inputs), targets) * (len(inputs) / len(self.inputs))
+        return loss
+
     def linearise(self) -> Linearisation:
         """Factorise the smaller side of the Jacobian while that fits, and otherwise iterate."""
         with torch.no_grad():

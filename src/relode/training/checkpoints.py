@@ -3,6 +3,7 @@
 import io
 import platform
 import warnings
+import zipfile
 from functools import cache
 from importlib.metadata import version
 from os import PathLike
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from relode.errors import InputError
+from relode.errors import InputError, RelodeError
 from relode.models.base import Model, rebuild
 from relode.storage import write_bytes
 from relode.training.folder import CONFIG, LAST, MODEL
@@ -51,6 +52,10 @@ def write_checkpoint(path: Path, model: Model, config: dict[str, Any], **more: A
 
 def read_checkpoint(path: Path, trust: bool) -> dict[str, Any]:
     try:
+        # PyTorch writes checksums, but reads on where they are wrong.
+        with zipfile.ZipFile(path) as archive:
+            if name := archive.testzip():
+                raise zipfile.BadZipFile(name)
         with warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError:
@@ -90,7 +95,9 @@ def read_model(run: str | PathLike[str], trust: bool) -> tuple[Model, dict[str, 
         # Casting first keeps the stored digits, whatever the default dtype.
         dtype = next(tensor.dtype for tensor in content["state"].values() if tensor.is_floating_point())
         model.to(dtype).load_state_dict(content["state"])
-    except (TypeError, KeyError, RuntimeError, AttributeError, StopIteration) as error:
+    except RelodeError:
+        raise
+    except (TypeError, ValueError, LookupError, RuntimeError, AttributeError, StopIteration) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"The weights in {path} do not fit the model that it describes: {cause}") from None
     return model.eval(), content["config"]

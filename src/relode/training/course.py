@@ -1,6 +1,7 @@
 """A task's stages in order: where the run stands, and how it gets there again after an interruption."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,11 @@ class Course:
         while self.descent and (self.descent.is_over or give_up):
             self._last_state = self.state()
             outcome = self.descent.close(self.step)
+            if outcome.validation == math.inf and outcome.loss > 10 * self.descent.first_loss:
+                self.task.notes.append(
+                    f"Training made the model worse: its loss rose from {self.descent.first_loss:.3g} to "
+                    f"{outcome.loss:.3g}. Try a lower optimizer.lr."
+                )
             weights = dict(self.descent.stage.objective.state_dict())
             self.finished.append(copy.deepcopy({"objective": weights, "outcome": vars(outcome)}))
             self._begin(self._ask(outcome))

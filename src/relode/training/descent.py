@@ -3,24 +3,36 @@
 import copy
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from relode.config.settings import Settings
 from relode.errors import InputError, RelodeError, SolveError
 from relode.optim.gauss_newton import GaussNewton
-from relode.optim.objective import assign, flatten, trainable
+from relode.optim.objective import Objective, assign, flatten, trainable, unflatten
 from relode.training.stage import Outcome, Stage
+
+# A loss this many times the stage's first, or this large if that was below 1, has diverged though it is finite.
+EXPLOSION = 1e6
 
 
 class DivergenceError(RelodeError):
-    """Training reached weights at which the loss or its gradient does not exist."""
+    """Training reached weights at which the loss has exploded, or it or its gradient does not exist."""
+
+
+def backpropagate(objective: Objective, weights: list[nn.Parameter]) -> Tensor:
+    loss = objective.loss()
+    loss.backward()
+    return loss.detach()
 
 
 class Descent:
     """At most `limit` steps of a stage, and exactly that many unless it `may_stop` early."""
+
+    KEPT = ("converged", "setbacks", "mark", "first_loss", "good", "best")
 
     def __init__(self, stage: Stage, settings: Settings, limit: int, may_stop: bool) -> None:
         self.stage, self.settings, self.limit, self.may_stop = stage, settings, limit, may_stop
@@ -30,7 +42,10 @@ class Descent:
         self.optimizer = self._optimizer()
         self.outcome = Outcome()
         self.converged, self.setbacks, self.mark = False, 0, math.inf
-        # The last weights with a finite loss, and those with the best validation score.
+        self.first_loss = math.inf
+        # Several ranks put their own in its place.
+        self.backpropagate: Callable[[Objective, list[nn.Parameter]], Tensor] = backpropagate
+        # The last weights with a sound loss, and those with the best validation score.
         self.good = self.best = flatten(self.weights)
         self._evaluated: tuple[Tensor, Tensor] | None = None
 
@@ -50,9 +65,8 @@ class Descent:
         began, before = time.perf_counter(), flatten(self.weights)
         try:
             loss = self._step(optimizer)
-            if not math.isfinite(loss):
-                raise SolveError("The loss or its gradient is not finite.")
-            self.good = before
+            self._check(loss)
+            self.good, self.first_loss = before, self.first_loss if outcome.steps else loss
             if not flatten(self.weights).isfinite().all():
                 raise SolveError("The gradient or the new weights are not finite.")
         except SolveError as error:
@@ -93,8 +107,7 @@ class Descent:
             # Nothing has yet looked at the weights after the last step.
             try:
                 with torch.no_grad():
-                    if not self.stage.objective.loss().isfinite():
-                        raise SolveError("The loss is not finite.")
+                    self._check(self.stage.objective.loss().item())
             except SolveError as error:
                 self._diverge(error, step)
         if self.stage.record:
@@ -102,7 +115,10 @@ class Descent:
         return self.outcome
 
     def state(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("converged", "setbacks", "mark", "good", "best")}
+        own = {name: getattr(self, name) for name in self.KEPT}
+        if self._evaluated:
+            gradients = (torch.zeros_like(x) if x.grad is None else x.grad for x in self.weights)
+            own["evaluated"] = [*self._evaluated, flatten(gradients)]
         parts = {
             "objective": dict(self.stage.objective.state_dict()),
             "optimizer": self.optimizer.state_dict(),
@@ -114,8 +130,13 @@ class Descent:
         self.stage.objective.load_state_dict(state["objective"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.outcome = Outcome(**state["outcome"])
-        vars(self).update(state["own"])
+        vars(self).update({name: state["own"][name] for name in self.KEPT})
         self.good, self.best = self.good.to(self.weights[0]), self.best.to(self.weights[0])
+        if "evaluated" in state["own"]:
+            point, loss, gradients = (x.to(self.weights[0]) for x in state["own"]["evaluated"])
+            self._evaluated = point, loss
+            for weight, gradient in zip(self.weights, unflatten(gradients, self.weights), strict=True):
+                weight.grad = gradient
 
     def _optimizer(self) -> torch.optim.Optimizer:
         kind, chosen = self.stage.optimizer, self.settings.optimizer
@@ -147,9 +168,13 @@ class Descent:
     def _backpropagate(self) -> Tensor:
         for weight in self.weights:
             weight.grad = None
-        loss = self.stage.objective.loss()
-        loss.backward()
-        return loss.detach()
+        return self.backpropagate(self.stage.objective, self.weights)
+
+    def _check(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise SolveError("The loss or its gradient is not finite.")
+        if loss > EXPLOSION * max(self.first_loss, 1.0):
+            raise SolveError(f"The loss has grown from {self.first_loss:.3g} to {loss:.3g}.")
 
     def _search(self, optimizer: Any) -> float:
         """One L-BFGS iteration. It starts where the last line search ended, so that evaluation is used again."""

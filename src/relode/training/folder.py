@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,7 +44,8 @@ def claimed(folder: Path, continues: bool = False) -> Iterator[None]:
 
 
 def _check_empty(folder: Path, continues: bool) -> None:
-    if not continues and any(not name.startswith(".") for name in os.listdir(folder)):  # noqa: PTH208
+    # The overrides are written first, and are all that is left of a run that was killed as it began.
+    if not continues and any(path.name[0] != "." and path.name != OVERRIDES for path in folder.iterdir()):
         remedy = f", or go on with resume={folder}" if (folder / CONFIG).exists() else ""
         raise InputError(
             f"{folder} is not empty, and a run overwrites nothing. Choose another hydra.run.dir{remedy}."
@@ -84,7 +84,9 @@ def read_config(folder: Path) -> dict[str, Any]:
             f"{folder} holds a sweep. Name one of its jobs, or go on with all of them by repeating the "
             f"sweep's command with hydra.sweep.dir={folder}."
         )
-    raise InputError(f"{folder} is not a run's folder: it has no {CONFIG}.")
+    raise InputError(
+        f"{folder} is not a run's folder: it has no {CONFIG}. Name another, or start the run anew."
+    )
 
 
 def read_overrides(folder: Path) -> list[str] | None:

@@ -66,7 +66,9 @@ def _dots(summary: Summary, metric: str) -> Figure:
     groups = [group for group in summary.groups if group.values(metric)]
     groups.sort(key=lambda group: group.mean(metric), reverse=summary.is_maximised)
     is_cut, groups = len(groups) > MOST_GROUPS_DRAWN, groups[:MOST_GROUPS_DRAWN]
-    figure, axes = panels(1, len(summary.shown), (11 / len(summary.shown), 1.5 + 0.3 * len(groups)), sharey=True)
+    figure, axes = panels(
+        1, len(summary.shown), (11 / len(summary.shown), 1.5 + 0.3 * len(groups)), sharey=True
+    )
     for panel, key in zip(axes, summary.shown, strict=True):
         dots = [(value, row) for row, group in enumerate(groups) for value in group.values(key)]
         values, rows = zip(*dots, strict=True) if dots else ((), ())
@@ -83,7 +85,9 @@ def _dots(summary: Summary, metric: str) -> Figure:
     axes[0].set_yticks(range(len(groups)), [plain(label) for label in labels])
     axes[0].set_ylim(len(groups) - 0.5, -0.5)
     title = f"The best {len(groups)} settings" if is_cut else "Settings"
-    axes[0].set_title(plain(printable(f"{title}: {', '.join(summary.varied) or 'seed'}")), loc="left", size=10)
+    axes[0].set_title(
+        plain(printable(f"{title}: {', '.join(summary.varied) or 'seed'}")), loc="left", size=10
+    )
     legend(figure)
     return figure
 

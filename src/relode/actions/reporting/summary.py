@@ -66,7 +66,9 @@ class Summary:
         self.planned = max(len(runs), plan["jobs"] if isinstance(plan.get("jobs"), int) else 0)
         self.finished = [run for run in runs if run.status == "finished"]
         self.unfinished = [run for run in runs if run.status != "finished"]
-        self.numbers = list({key: 0 for run in self.finished for key, x in run.metrics.items() if is_number(x)})
+        self.numbers = list(
+            {key: 0 for run in self.finished for key, x in run.metrics.items() if is_number(x)}
+        )
         if metric and self.finished and metric not in self.numbers:
             raise InputError(f"These runs have no metric '{metric}'. {suggest(metric, self.numbers)}")
         self.metric = self._first([metric, plan.get("metric"), *DECISIVE])
@@ -80,7 +82,9 @@ class Summary:
         groups: dict[tuple[str, ...], list[Run]] = {}
         for run, own in zip(runs, settings, strict=True):
             groups.setdefault(tuple(own.get(key, UNSET) for key in self.varied), []).append(run)
-        self.groups = [Group(dict(zip(self.varied, values, strict=True)), own) for values, own in groups.items()]
+        self.groups = [
+            Group(dict(zip(self.varied, values, strict=True)), own) for values, own in groups.items()
+        ]
 
     @property
     def best(self) -> Run | None:
@@ -98,7 +102,9 @@ class Summary:
         if (best := self.best) is None or self.metric is None or len(self.runs) == 1:
             return ""
         extreme = "highest" if self.is_maximised else "lowest"
-        return f"Run {best.name} is the best, with the {extreme} {self.metric}: {best.metrics[self.metric]:.6g}."
+        return (
+            f"Run {best.name} is the best, with the {extreme} {self.metric}: {best.metrics[self.metric]:.6g}."
+        )
 
     def repetition(self) -> str:
         """The command that repeats the best run, or the only one."""
@@ -127,7 +133,9 @@ class Summary:
             notes.append(f"These runs have no metric '{named}'.")
         if named == self.metric and "test/" in str(named) and len(self.runs) > 1:
             notes.append(f"The best run was chosen on {named}, so that score flatters it.")
-        if warned := [run.name for run in self.finished if any(key.endswith("warning") for key in run.metrics)]:
+        if warned := [
+            run.name for run in self.finished if any(key.endswith("warning") for key in run.metrics)
+        ]:
             names = ", ".join(warned[:12]) + ", …" * (len(warned) > 12)
             notes.append(f"There are warnings in the metrics.json of run{'s' * (len(warned) > 1)} {names}.")
         return notes

@@ -80,6 +80,7 @@ class Composer(ConfigLoaderImpl):
             config = super().load_sweep_config(master_config, sweep_overrides)
         except MISTAKES as error:
             config = copy.deepcopy(master_config)
+            OmegaConf.set_readonly(config.hydra, False)
             config.hydra.overrides.task = sweep_overrides
             with open_dict(config):
                 config[REFUSAL] = explained(error, sweep_overrides).replace("${", r"\${")

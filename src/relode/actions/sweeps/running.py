@@ -51,7 +51,9 @@ def sweep(flags: Namespace) -> int:
     job = _job(config, composer, overrides, min(count, options.n_jobs) if is_search else count)
     earlier = read_plain(folder / SWEEP, dict)
     if earlier is not None and earlier.get("overrides") != overrides:
-        raise InputError(f"{folder} holds another sweep, and nothing is overwritten. Choose another hydra.sweep.dir.")
+        raise InputError(
+            f"{folder} holds another sweep, and nothing is overwritten. Choose another hydra.sweep.dir."
+        )
     again = [*composer.flags, "-m", *flags.overrides, f"hydra.sweep.dir={quoted(folder)}"]
     signals = Relay(folder) if job.launcher == "joblib" else Signals()
     with claimed(folder, continues=earlier is not None):
@@ -99,7 +101,9 @@ def _launch(config: DictConfig, composer: Composer, job: Job, search: Any) -> No
     try:
         callbacks.on_multirun_start(config=config, config_name="config")
         context = HydraContext(config_loader=composer, callbacks=callbacks)
-        sweeper = Plugins.instance().instantiate_sweeper(hydra_context=context, task_function=job, config=config)
+        sweeper = Plugins.instance().instantiate_sweeper(
+            hydra_context=context, task_function=job, config=config
+        )
         if search:
             search.join(sweeper, composer.flags)
         sweeper.sweep(list(config.hydra.overrides.task))

@@ -17,7 +17,9 @@ from relode.training.folder import read_overrides
 
 def check_search(config: DictConfig) -> None:
     if not config.metric:
-        raise InputError("A search needs a metric to go by. Name one, such as metric=val/rmse or val/accuracy.")
+        raise InputError(
+            "A search needs a metric to go by. Name one, such as metric=val/rmse or val/accuracy."
+        )
     if str(config.hydra.sweeper.direction).rpartition(".")[2] not in ("None", "minimize", "maximize"):
         raise InputError("hydra.sweeper.direction must be minimize, maximize, or null to follow the metric.")
 

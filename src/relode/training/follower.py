@@ -1,0 +1,43 @@
+"""A rank other than 0, started as `python -m relode.training.follower RANK FOLDER`. See ranks.py."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+from pathlib import Path
+
+
+def follow(rank: int, scratch: Path) -> None:
+    # A cluster signals every process of a job, and rank 0 needs the others until it has saved.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_rank_zero, daemon=True).start()
+    answer, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr
+    os.dup2(2, 1)
+
+    import torch
+
+    from relode.training.course import Course
+    from relode.training.loop import Training, fit
+    from relode.training.ranks import Ranks
+    from relode.training.task import device_of
+    from relode.training.tasks import make_task
+
+    settings, saved, dtype, threads = pickle.loads((scratch / "brief").read_bytes())
+    torch.set_default_dtype(dtype)
+    torch.set_num_threads(threads)
+    if device_of(settings).type == "cuda":
+        torch.cuda.set_device(rank)
+    course = Course(make_task(settings), saved)
+    print(course.task.data_hash, file=answer, flush=True)
+    fit(Training(course), Ranks(rank, settings.trainer.devices, scratch / "meeting"))
+
+
+def _end_with_rank_zero() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    follow(int(sys.argv[1]), Path(sys.argv[2]))
