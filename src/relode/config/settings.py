@@ -103,6 +103,7 @@ class DataSettings(Group):
     group: Column | None = None
     dt: Positive | None = None
     hold: Literal["zoh", "linear", "cubic"] | None = None
+    residuals: Literal["scaled", "raw", "log"] | None = None
     end: Positive | None = None
     function: str | None = None
     coefficients: Annotated[list[Real], BeforeValidator(_listed), Field(min_length=1)] | None = None
