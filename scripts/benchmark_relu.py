@@ -3,37 +3,19 @@
 Takes about three minutes on one core. Name parts to run only those: squares, polynomials, analytic, training.
 """
 
-import contextlib
-import io
-import json
 import math
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
-from tabulate import tabulate
+from harness import command, run_parts, show
 
 import relode
-from relode.cli import main
 from relode.relu.measure import measure
 from relode.relu.polynomial import approximate
 
 SEEDS = range(5)
 ANALYTIC = [("exp", (-1, 2), 1e-10), ("sin", (-math.pi, math.pi), 1e-10), ("runge", (-1, 1), 1e-6)]
-
-
-def show(title: str, headers: list[str], rows: list[list]) -> None:
-    print(f"\n{title}\n\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True)
-
-
-def command(*arguments: str) -> dict:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        if main([*arguments, f"hydra.run.dir={folder}"]):
-            sys.exit(f"relode {' '.join(arguments)} failed")
-        return json.loads((Path(folder) / "metrics.json").read_text())
 
 
 def squares() -> None:
@@ -109,6 +91,4 @@ def training() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (squares, polynomials, analytic, training)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    run_parts(squares, polynomials, analytic, training)

@@ -60,11 +60,15 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_names_every_key():
     keys = {f"{group}.{key}" for group in GROUPS for own in options(group).values() for key in own}
-    keys |= {f"trainer.{key}" for key in TrainerSettings.model_fields} | set(Settings.model_fields) - {"trainer"}
+    keys |= {f"trainer.{key}" for key in TrainerSettings.model_fields} | set(Settings.model_fields) - {
+        "trainer"
+    }
     reference = (ROOT / "docs" / "configuration.md").read_text()
     assert not [key for key in sorted(keys) if not re.search(f"`{key}[`=]", reference)]
 
 
 def test_the_list_of_experiments_is_whole():
     listed = (ROOT / "docs" / "experiments.md").read_text()
-    assert not [path.stem for path in (FOLDER / "experiment").glob("*.yaml") if f"`{path.stem}`" not in listed]
+    assert not [
+        path.stem for path in (FOLDER / "experiment").glob("*.yaml") if f"`{path.stem}`" not in listed
+    ]

@@ -16,7 +16,10 @@ def test_folders_of_pictures_are_classified_and_labelled(run, refusal):
     rng, names = np.random.default_rng(0), ["across", "down"]
     for index in range(40):
         stripes = np.tile(rng.integers(0, 200, (7, 1)), 7) + rng.integers(0, 20, (7, 7))
-        save(f"{'train/' + names[index % 2] if index < 34 else 'new'}/{index}.png", stripes.T if index % 2 else stripes)
+        save(
+            f"{'train/' + names[index % 2] if index < 34 else 'new'}/{index}.png",
+            stripes.T if index % 2 else stripes,
+        )
     result = run("data=images", "data.path=train", "model.blocks=[4,8]", "trainer.max_steps=80")
     assert result.metrics["test/accuracy"] == 1 and (result.folder / "figures" / "confusion.png").exists()
     predict = ["action=predict", f"run={result.folder}", "input=new", "output=labels.csv"]
@@ -32,7 +35,13 @@ def test_masks_are_learnt_and_written_in_their_own_values(run):
     for index, mask in enumerate(masks):
         save(f"cells/images/{index}.png", mask * 0.7 + rng.integers(0, 60, mask.shape))
         save(f"cells/masks/{index}.png", mask)
-    choices = ["data=images", "data.path=cells", "data.test_fraction=0", "model.blocks=[4,6,4]", "solver.steps=1"]
+    choices = [
+        "data=images",
+        "data.path=cells",
+        "data.test_fraction=0",
+        "model.blocks=[4,6,4]",
+        "solver.steps=1",
+    ]
     result = run(*choices, "trainer.max_steps=60")
     run("action=predict", f"run={result.folder}", "input=cells/images", "output=found")
     found = np.stack([Image.open(f"found/{index}.png") for index in range(len(masks))])
@@ -41,10 +50,19 @@ def test_masks_are_learnt_and_written_in_their_own_values(run):
     assert (result.folder / "figures" / "masks.png").exists()
 
 
-@pytest.mark.parametrize("more", ["optimizer=gauss_newton", "gradient=adjoint", "solver=bosh3", "optimizer=lbfgs"])
+@pytest.mark.parametrize(
+    "more", ["optimizer=gauss_newton", "gradient=adjoint", "solver=bosh3", "optimizer=lbfgs"]
+)
 def test_pictures_take_other_optimisers_and_gradients(run, more):
     pixels = np.random.default_rng(0).normal(size=(12, 4, 4))
     np.savez("data.npz", images=pixels, masks=(pixels > 0).astype(int))
-    choices = ["data=images", "data.path=data.npz", "field.width=2", "field.nodes=1", "field.activation=tanh", more]
+    choices = [
+        "data=images",
+        "data.path=data.npz",
+        "field.width=2",
+        "field.nodes=1",
+        "field.activation=tanh",
+        more,
+    ]
     before, after = (run(*choices, f"trainer.max_steps={steps}").metrics["train/loss"] for steps in (0, 3))
     assert after < before

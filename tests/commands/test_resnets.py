@@ -59,7 +59,9 @@ def test_every_gradient_mode_takes_the_same_steps(run, no_figures, field):
     fine = ["solver=rk4", "solver.steps=64", "field.nodes=2"]
     direct = weights(*fine)
     assert (direct - weights(*fine, "optimizer.lr=1e-9")).abs().max() > 1e-3
-    torch.testing.assert_close(weights(*fine, "gradient=checkpoint", "backend=torch"), direct, rtol=0, atol=1e-12)
+    torch.testing.assert_close(
+        weights(*fine, "gradient=checkpoint", "backend=torch"), direct, rtol=0, atol=1e-12
+    )
     torch.testing.assert_close(weights(*fine, "gradient=adjoint"), direct, rtol=0, atol=1e-6)
     adaptive = ["solver=dopri5", "field.nodes=2", "gradient=adjoint", "gradient.solver=dopri8"]
     torch.testing.assert_close(weights(*adaptive), direct, rtol=0, atol=1e-5)
@@ -100,7 +102,15 @@ def test_a_field_of_ones_own_trains_and_loads_only_on_trust(run, no_figures, tmp
     (tmp_path / "swirl.py").write_text(OWN_FIELD)
     (tmp_path / "mine" / "field").mkdir(parents=True)
     (tmp_path / "mine" / "field" / "swirl.yaml").write_text("_target_: swirl.Swirl\nwidth: 4\ngain: 0.5")
-    choices = ["--config-dir", "mine", "field=swirl", "field.gain=2", "data.points=60", "solver.steps=8", more]
+    choices = [
+        "--config-dir",
+        "mine",
+        "field=swirl",
+        "field.gain=2",
+        "data.points=60",
+        "solver.steps=8",
+        more,
+    ]
     before, after = (run(*choices, f"trainer.max_steps={steps}") for steps in (0, 20))
     assert after.metrics["train/loss"] < 0.9 * before.metrics["train/loss"]
     assert after.metrics["backend"] == "torch"

@@ -56,7 +56,9 @@ def test_the_test_rows_inform_neither_the_scaling_nor_the_weights(run, frame):
     frame.loc[pd.read_csv(first / "split.csv").part == "test", ["x", "y"]] *= 7
     frame.to_csv("data.csv", index=False)
     second = run(*TABLE, "trainer.max_steps=60").folder
-    torch.testing.assert_close(relode.load(first).state_dict(), relode.load(second).state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        relode.load(first).state_dict(), relode.load(second).state_dict(), rtol=0, atol=0
+    )
 
 
 def test_other_units_and_another_way_of_saving_give_the_same_fit(run, frame):

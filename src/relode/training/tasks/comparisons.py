@@ -24,7 +24,11 @@ USUAL = {"field": "layer"}
 
 
 def _check_points(settings: Settings) -> None:
-    if settings.data.kind not in DATA or settings.data.task == "regression" or settings.model.kind != "resnet":
+    if (
+        settings.data.kind not in DATA
+        or settings.data.task == "regression"
+        or settings.model.kind != "resnet"
+    ):
         raise InputError(f"The study {settings.study} classifies data={' or '.join(DATA)} with a ResNet.")
 
 
@@ -90,7 +94,9 @@ class Comparison(Task):
         outcomes = self.outcomes[name]
         starts = np.cumsum([0, *(outcome.seconds for outcome in outcomes)])
         return comparison.Curve(
-            np.concatenate([start + np.array(own.times) for start, own in zip(starts, outcomes, strict=False)]),
+            np.concatenate(
+                [start + np.array(own.times) for start, own in zip(starts, outcomes, strict=False)]
+            ),
             np.concatenate([outcome.losses for outcome in outcomes]),
             np.cumsum([outcome.steps for outcome in outcomes[:-1]], dtype=int),
         )
@@ -181,6 +187,8 @@ class SensitivityPattern(PointsTask):
         lift, flow = self.model.network.layers[0], next(self.model.network.flows())
         start = lift(self.objective_on(self.samples).inputs)
         assert isinstance(flow.numerics.solver, FixedStep)
-        system = Sensitivity(flow.field, start, flow.times, solver=flow.numerics.solver, backend="torch").system()
+        system = Sensitivity(
+            flow.field, start, flow.times, solver=flow.numerics.solver, backend="torch"
+        ).system()
         pattern = pattern_figure(system.matrix.cpu().numpy(), system.right_side.cpu().numpy())
         return super().figures() | {"sensitivity_pattern": pattern}
