@@ -1,13 +1,16 @@
-"""Measure the gradient test and the adjoint study against their targets, and print Markdown tables.
+"""Measure the gradient test and the optimisers against their targets, and print Markdown tables.
 
-Takes about ten minutes on one core. Name parts to run only those: orders, verdicts, study.
+With no arguments it runs the parts orders, cubic and circle, in a few minutes. Name parts to run only those.
+Two more run only by name: verdicts (right and wrong gradients) and study (experiment=adjoint_study).
 The memory and time of gradient=checkpoint are measured by `benchmark_kernels.py checkpoint`.
 """
 
 import contextlib
 import io
 import json
+import math
 import os
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +20,8 @@ import torch
 from tabulate import tabulate
 
 from relode.cli import main
+from relode.training.descent import Descent
+from relode.training.tasks import make_task
 
 SEEDS = range(5)
 FLAWS = ("zero", "doubled", "negated", "missing", "small tensor")
@@ -69,6 +74,63 @@ def orders() -> None:
         rows.append([title, target, *spans, passes(tests)])
     headers = ["gradient", "target", "order", "relative error", "passed"]
     show("The gradient test on data=cubic, seeds 0 to 4", headers, rows)
+
+
+def cubic() -> None:
+    rows = []
+    for choices, target in ((["data=cubic"], 1e-6), (["data=cubic", "optimizer=adam"], 5.6e-3)):
+        runs = [command(*choices, f"seed={seed}")[0] for seed in SEEDS]
+        errors, steps, held_out = ([run[key] for run in runs] for key in ("train/mse", "steps", "val/mse"))
+        rows.append(
+            [
+                f"`relode {' '.join(choices)}`",
+                f"at most {target:.1e}",
+                ", ".join(f"{error:.1e}" for error in errors),
+                f"{sum(error <= target for error in errors)} of {len(runs)}",
+                f"{statistics.median(held_out):.1e}",
+                f"{statistics.median(steps)}",
+                f"{statistics.median(run['fit_seconds'] for run in runs):.2g}",
+            ]
+        )
+    headers = ["command", "target", "train/mse", "met", "val/mse", "iterations", "seconds"]
+    show("Fitting data=cubic, seeds 0 to 4 (the last three columns are medians)", headers, rows)
+
+
+def _first_at_99(*arguments: str) -> tuple[float, float]:
+    """The iterations and training seconds after which the circle's test accuracy is first 99 %."""
+    reached, tasks, advance = [], [], Descent.advance
+
+    def watched(descent: Descent, *step: object) -> dict:
+        logged, task = advance(descent, *step), tasks[0]
+        if not reached:
+            inputs, labels = task.test
+            with torch.no_grad():
+                if (task.model(inputs).argmax(1) == labels).double().mean() >= 0.99:
+                    reached.append((descent.outcome.steps, descent.outcome.seconds))
+        descent.converged |= bool(reached)
+        return logged
+
+    def made(settings: object) -> object:
+        tasks.append(make_task(settings))
+        return tasks[0]
+
+    with mock.patch.object(Descent, "advance", watched), mock.patch("relode.actions.train.make_task", made):
+        command(*arguments)
+    return reached[0] if reached else (math.inf, math.inf)
+
+
+def circle() -> None:
+    rows, medians = [], {}
+    for optimizer in ("gauss_newton", "lbfgs", "adam"):
+        runs = [_first_at_99(f"optimizer={optimizer}", f"seed={seed}") for seed in SEEDS]
+        steps, seconds = zip(*runs, strict=True)
+        medians[optimizer] = statistics.median(steps)
+        counts = ", ".join(f"{count}" if count < math.inf else "never" for count in steps)
+        rows.append([optimizer, counts, f"{medians[optimizer]}", f"{statistics.median(seconds):.2g}"])
+    headers = ["optimizer", "iterations", "median", "median seconds"]
+    show("Until the circle's test accuracy is 99 %, seeds 0 to 4", headers, rows)
+    share = medians["gauss_newton"] / medians["adam"]
+    print(f"\nGauss-Newton needs {share:.2f} of Adam's iterations (target: at most 0.20).", flush=True)
 
 
 def _at_start_and_trained(training: tuple[str, ...], flaws: tuple[str, ...] = ("",)) -> list[list[str]]:
@@ -125,9 +187,9 @@ def study() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (orders, verdicts, study)}
+    parts = {part.__name__: part for part in (orders, cubic, circle, verdicts, study)}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        for name in sys.argv[1:] or parts:
+        for name in sys.argv[1:] or ("orders", "cubic", "circle"):
             parts[name]()

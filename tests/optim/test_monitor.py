@@ -1,6 +1,6 @@
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-ADJOINT = ("data.points=40", "gradient=adjoint", "trainer.max_steps=3")
+ADJOINT = ("data.points=40", "solver.steps=4", "gradient=adjoint", "trainer.max_steps=3")
 
 
 def errors(result):
@@ -12,6 +12,6 @@ def test_the_monitor_logs_the_adjoints_error_and_leaves_training_as_it_was(run):
     coarse, unwatched = run(*ADJOINT, "gradient.monitor=2"), run(*ADJOINT)
     fine = run(*ADJOINT, "gradient.monitor=5", "solver=rk4")
     assert list(errors(coarse)) == [1, 3]
-    assert 0 < errors(fine)[1] < 1e-2 < errors(coarse)[1]
+    assert 0 < errors(fine)[1] < errors(coarse)[1] / 10
     for key in ("train/loss", "evaluations/forward", "evaluations/backward"):
         assert coarse.metrics[key] == unwatched.metrics[key]

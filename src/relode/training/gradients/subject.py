@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from relode.errors import InputError, SolveError
 from relode.models.numerics import Numerics
@@ -44,7 +45,8 @@ class Subject:
         }
         self.solver = numerics.solver if numerics else None
         self.solves = False  # whether the loss solves an ODE; known after `freeze`
-        self.has_kinks = False  # known once a direct gradient has been taken on the torch backend
+        # Both are known once `exact` has been called.
+        self.has_kinks = self.rounds = False
 
     def freeze(self, point: Tensor) -> float:
         """From now on an adaptive solver repeats the steps that it takes at `point`. Returns the loss there."""
@@ -65,9 +67,14 @@ class Subject:
 
     def gradient(self, point: Tensor, **numerics: Any) -> Tensor:
         with self._at(point, **numerics):
-            loss = self.objective.loss()
-            if numerics.get("backend") == "torch" and numerics.get("gradient") == "direct":
-                self.has_kinks = _has_kinks(loss)
+            return self.backward(self.objective.loss()).cpu().double()
+
+    def exact(self, point: Tensor, mode: str) -> Tensor:
+        """The gradient by PyTorch's own backpropagation, whose graph also shows how rough the loss is."""
+        with self._at(point, gradient=mode, backend="torch"):
+            with _Rounding() as rounding:
+                loss = self.objective.loss()
+            self.has_kinks, self.rounds = _has_kinks(loss), rounding.seen
             return self.backward(loss).cpu().double()
 
     def backward(self, loss: Tensor) -> Tensor:
@@ -94,6 +101,17 @@ class Subject:
                 yield
             finally:
                 torch.set_default_dtype(before)
+
+
+class _Rounding(TorchFunctionMode):
+    """Notices a differentiable value with fewer digits than float64."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        value = func(*args, **kwargs or {})
+        self.seen |= isinstance(value, Tensor) and value.requires_grad and value.element_size() < 8
+        return value
 
 
 def _has_kinks(loss: Tensor) -> bool:

@@ -31,6 +31,7 @@ class Trial:
     findings: list[Finding]
     tolerance: float
     failure: str | None  # why there is no tested gradient
+    rounds: bool  # whether the loss passes through a type with fewer digits than float64
 
     @property
     def is_finite(self) -> bool:
@@ -109,17 +110,19 @@ class Examiner:
         subject, precise, failure = self.subject, self.precise, None
         point = (subject.start + offset * self._direction()).to(subject.dtype).double()
         self._freeze(point)
-        exact = precise.gradient(point, gradient=self.reference, backend="torch")
+        exact = precise.exact(point, self.reference)
         try:
             tested = subject.gradient(point, **subject.mode(self.mode))
         except SolveError as error:
             tested, failure = torch.full_like(exact, math.nan), str(error)
         is_finite = exact.isfinite().all()
         findings = compare(precise.loss, point, exact, subject.sizes, self.generator) if is_finite else []
+        if precise.rounds:
+            # Short steps vanish in the rounding, so differences can confirm a gradient, but not refute it.
+            findings = [x._replace(error=0.0, is_clear=False) if x.error else x for x in findings]
         is_rough = subject is not precise or (self.mode == "adjoint" and precise.has_kinks)
-        return Trial(
-            point, offset, exact, tested, findings, WIDE_TOLERANCE if is_rough else TOLERANCE, failure
-        )
+        tolerance = WIDE_TOLERANCE if is_rough else TOLERANCE
+        return Trial(point, offset, exact, tested, findings, tolerance, failure, precise.rounds)
 
     def _freeze(self, point: Tensor) -> None:
         for subject in {self.subject, self.precise}:

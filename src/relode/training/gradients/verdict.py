@@ -26,7 +26,7 @@ def verdict(first: Trial, trial: Trial, taylor: Taylor, subject: Subject, settin
             "The Taylor test's order is not 2, because its line crosses kinks such as ReLU's, or has too little "
             "curvature to outweigh even so small an error."
         )
-    if trial is not first:
+    if trial is not first and not trial.unclear:
         cause = (
             "on a kink, or so near a minimum that finite differences cannot judge the gradient"
             if first.doubt
@@ -46,6 +46,11 @@ def _finding(trial: Trial, subject: Subject, settings: Settings) -> str:
             f"Failed: backpropagation itself disagrees with finite differences of the loss, in {named}{more}. "
             "Every gradient mode inherits this. Look in the field for a wrong custom backward, or for .detach(), "
             ".item() or no_grad."
+        )
+    if trial.unclear and trial.rounds:
+        return (
+            "Inconclusive: the field computes with fewer digits than float64, too few for finite differences. "
+            "Let it follow its input's dtype, without .float()."
         )
     if trial.unclear:
         return (

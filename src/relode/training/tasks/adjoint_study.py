@@ -75,9 +75,11 @@ class AdjointStudy(CubicTask):
                 "diverged": outcome.error is not None,
             }
             if outcome.steps:
-                evaluations = outcome.records[outcome.steps][-1] - outcome.records[0][-1]
                 own["seconds_per_step"] = outcome.seconds / outcome.steps
-                own["evaluations_per_step"] = evaluations.item() / outcome.steps
+            # The last step's count would include the check of the final weights.
+            if (counted := outcome.steps - 1) > 0:
+                evaluations = outcome.records[counted][-1] - outcome.records[0][-1]
+                own["evaluations_per_step"] = evaluations.item() / counted
             if outcome.error:
                 self.notes.append(
                     f"The arm '{arm.title}' stopped after {outcome.steps} steps. {outcome.error}"

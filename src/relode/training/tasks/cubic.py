@@ -7,7 +7,7 @@ import numpy as np
 from relode.config import limits
 from relode.config.settings import Settings
 from relode.data.generated import cubic_spiral
-from relode.errors import InputError
+from relode.errors import InputError, SolveError
 from relode.figures import trajectories
 from relode.models.base import Model
 from relode.models.fields import field_spec
@@ -22,6 +22,8 @@ from relode.training.task import Figures, Metrics, Task
 # About one turn. A fit of many more at once collapses to the mean, so a longer span is reached in stages.
 FIRST_SPAN, GROWTH = 1.5, 1.5
 MOST_POINTS, LATEST_END = 2000, 100
+# Validation starts on each half-axis at this share of u(0)'s size, between the turns of the training spiral.
+VALIDATION_SIZE = 0.9
 STEPS = {"gauss_newton": 600, "lbfgs": 1000, "adam": 2000, "sgd": 2000}
 
 
@@ -80,9 +82,23 @@ class CubicTask(Task):
         def errors() -> Metrics:
             return scores("train", self.model(self.states[:1])[1:, 0], self.states[1:])
 
-        return {"train/loss": self.objective().loss().item()} | self.refined(
-            errors, "train/rmse", self.states.std().item() / 100
-        )
+        metrics = {"train/loss": self.objective().loss().item()}
+        return metrics | self.refined(errors, "train/rmse", self.states.std().item() / 100) | self._validate()
+
+    def _validate(self) -> Metrics:
+        """The errors from four other initial states. If u(t) solves the ODE, so do c·u(c²t) and its quarter turns."""
+        path = VALIDATION_SIZE * cubic_spiral(VALIDATION_SIZE**2 * self.times) @ [1, 1j]
+        turned = path[:, None] * 1j ** np.arange(4)
+        states = self.tensor(np.stack([turned.real, turned.imag], -1))
+        assert self.model.numerics is not None
+        try:
+            with self.model.numerics.using():
+                return scores("val", self.model(states[0])[1:].flatten(0, 1), states[1:].flatten(0, 1))
+        except SolveError as error:
+            self.notes.append(
+                f"There is no val/mse, because the model fails from other initial states. {error}"
+            )
+            return {}
 
     def figures(self) -> Figures:
         curves = (self.times, self.states.cpu().numpy(), self.model(self.states[:1])[:, 0].cpu().numpy())
