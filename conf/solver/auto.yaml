@@ -1,4 +1,4 @@
-# leapfrog for the Hamiltonian field, rk4 for fitting an ODE, and otherwise euler.
+# leapfrog for the Hamiltonian field, rk4 for fitting an ODE or a function, and otherwise euler.
 kind: auto
 steps: null
 max_step: null

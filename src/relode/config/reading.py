@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from relode.config.options import GROUPS, options, unknown_key
-from relode.config.pairs import check_pairs
+from relode.config.pairs import TRAJECTORIES, check_pairs
 from relode.config.settings import Settings
 from relode.errors import InputError, suggest
 
@@ -27,10 +27,18 @@ def read_settings(config: dict[str, Any]) -> Settings:
     if settings.model.start:
         settings.model.start = str(Path(settings.model.start).expanduser().absolute())
     if settings.solver.kind == "auto":
-        usual = "rk4" if settings.data.kind in ("cubic", "series") else "euler"
-        settings.solver.kind = "leapfrog" if settings.field.kind == "hamiltonian" else usual
+        settings.solver.kind = _usual_solver(settings)
     check_pairs(settings)
     return settings
+
+
+def _usual_solver(settings: Settings) -> str:
+    if settings.field.kind == "hamiltonian":
+        return "leapfrog"
+    # Exact values are fitted to many more digits than Euler's steps have.
+    data = settings.data
+    is_exact = data.kind == "function" or (data.kind, data.task) == ("peaks", "regression")
+    return "rk4" if data.kind in TRAJECTORIES or (is_exact and settings.model.skip is not False) else "euler"
 
 
 def _own_field(keys: dict[str, Any]) -> dict[str, Any]:

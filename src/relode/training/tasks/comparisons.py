@@ -55,10 +55,10 @@ class Comparison(Task):
 
     def stages(self) -> Stages:
         stats = self.model.numerics.stats  # type: ignore[union-attr]
-        for name, self.arm in self.arms.items():
-            self.arm.model.numerics.stats = stats
-            _warm_up(self.arm)
-            for stage in self.arm.stages():
+        for name, arm in self.arms.items():
+            self.arm, arm.model.numerics.stats = arm, stats
+            _warm_up(arm)
+            for stage in arm.stages():
                 stage.name, stage.record = f"{name}, {stage.name}", lambda: torch.zeros(0)
                 self.outcomes[name].append((yield stage))
 

@@ -19,9 +19,9 @@ from relode.training.tasks.supervised import Preset, SupervisedTask
 TEST_POINTS, VALIDATION_POINTS, DRAWN_POINTS, GRID = 4000, 2000, 2000, 160
 PRESETS = {
     "circle": Preset((3,), steps=64, horizon=2.0, decay=1e-4, effort=(150, 0.04)),
-    "peaks": Preset((8,), decay=1e-6, optimizer="lbfgs"),
+    "peaks": Preset((6,), steps=256, horizon=2.5, decay=3e-5, pieces=4, effort=(300, 0.02)),
     "swiss_roll": Preset((6,), steps=128, decay=3e-5, effort=(300, 0.03)),
-    "values": Preset((8,), decay=1e-8),
+    "values": Preset((6,), steps=32, horizon=2.5, decay=1e-7, pieces=4, effort=(300, 0.02)),
 }
 
 

@@ -18,6 +18,7 @@ from relode.ode.controls import Control
 from relode.ode.solvers import FixedStep
 from relode.optim.criteria import CrossEntropy, SquaredError
 from relode.optim.fit import Fit
+from relode.optim.objective import trainable
 from relode.optim.penalty import Penalty
 from relode.training.checkpoints import read_model
 from relode.training.scores import confusion, scores
@@ -27,6 +28,8 @@ from relode.training.tasks.inspection import inside
 
 # The default number of full-batch steps, and the relative progress in ten of them below which training stops.
 EFFORT = {"gauss_newton": (150, 1e-2), "lbfgs": (2000, 1e-4), "adam": (2000, 0.0), "sgd": (2000, 0.0)}
+# Without P = I, a deeper net hardly trains.
+CLASSICAL_LAYERS = 4
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ class Preset:
     activation: str = "tanh"
     decay: float = 0.0
     smoothness: float = 0.0
-    optimizer: str = "gauss_newton"
+    # Past this many multiplications in one of its factorisations, Gauss-Newton yields to L-BFGS.
+    most_work: float = 4e9
     lr: float = 0.03
     batch_size: int | None = None
     epochs: int = 50  # of minibatches
@@ -59,6 +63,8 @@ class SupervisedTask(Task):
         """`spec` is that of the predictor, without its network and solver."""
         settings = self.settings
         self.identify(*train, *test)
+        if settings.model.skip is False:
+            preset = replace(preset, steps=min(preset.steps, CLASSICAL_LAYERS))
         self.kind, self.spec, self.preset = kind, spec, preset
         self.train, self.test = ([self.tensor(array) for array in part] for part in (train, test))
         self.batch_size = settings.data.batch_size or preset.batch_size
@@ -120,10 +126,7 @@ class SupervisedTask(Task):
             yield stage
 
     def stage(self, name: str, objective: Fit) -> Stage:
-        optimizer = self.optimizer(self.preset.optimizer if objective.batches == 1 else "adam", "lbfgs")
-        if self.settings.optimizer.kind == "auto" and self.model.numerics.gradient == "adjoint":
-            # A line search needs the exact gradient of the loss that it sees.
-            optimizer = "adam"
+        optimizer = self.optimizer(self._quickest(objective), "lbfgs")
         steps, tolerance = self.preset.effort if optimizer == "gauss_newton" else EFFORT[optimizer]
         if objective.batches > 1 or self.preset.batch_size:
             steps = self.preset.epochs * objective.batches
@@ -184,6 +187,15 @@ class SupervisedTask(Task):
     def objective_on(self, count: int) -> Fit:
         """The loss on a few rows from all over the training data."""
         return self.fit(self.model, 0.0, torch.linspace(0, len(self.train[0]) - 1, count).long().unique())
+
+    def _quickest(self, objective: Fit) -> str:
+        # A line search needs the exact gradient of the loss that it sees.
+        if objective.batches > 1 or self.preset.batch_size or self.model.numerics.gradient == "adjoint":
+            return "adam"
+        rows = objective.targets.numel() * (len(self.model.classes) - 1 if self.model.classes else 1)
+        columns = sum(map(torch.numel, trainable(objective)))
+        is_cheap = rows * columns * min(rows, columns) < self.preset.most_work
+        return "gauss_newton" if is_cheap else "lbfgs"
 
     def _loss(self) -> float:
         fit, model, outputs, targets = (

@@ -113,14 +113,12 @@ class TableTask(SupervisedTask):
 def _preset(rows: int, features: int, outputs: int) -> Preset:
     width = min(max(features + 2, 8), 16)
     width = max(width, min(outputs, 64))
-    weights, residuals = width * (features + outputs + 4 * width), rows * outputs
-    is_cheap = residuals * weights * min(residuals, weights) < 1e9
     return Preset(
         (width,),
         steps=4,
         horizon=2.0,
         decay=1 / rows,
-        optimizer="gauss_newton" if is_cheap else "lbfgs",
+        most_work=5e8,  # low, since cross-validation trains many nets
         lr=0.01,
         batch_size=512 if rows > MOST_IN_ONE_BATCH else None,
         epochs=50 if rows <= MOST_IN_ONE_BATCH else math.ceil(2e6 / rows),
