@@ -10,4 +10,5 @@ data:
   outputs: null
   group: null
   hold: null
+  residuals: null
   test_fraction: 0.2

@@ -182,3 +182,12 @@ def check_fittable(records: Sequence[Record], columns: Columns, least: int, what
     if (np.nanmax(outputs, 0) == np.nanmin(outputs, 0)).all():
         names = ", ".join(f"'{name}'" for name in columns.outputs)
         raise InputError(f"{names} is constant in {what}, so there is nothing to fit. Name another output.")
+
+
+def check_positive(table: Table, columns: Columns) -> None:
+    for name in columns.outputs:
+        if len(rows := np.flatnonzero(table.numbers(name) <= 0)):
+            raise InputError(
+                f"data.residuals=log needs positive outputs, but '{name}' is {table.text(name)[rows[0]]} in "
+                f"{table.where(rows[0])}. Empty such cells, or use data.residuals=scaled."
+            )

@@ -146,8 +146,8 @@ class SeriesModel(Model):
         median = np.median(results, axis=0)
         # The median deviation, scaled to a normal distribution's standard one, ignores a member far astray.
         spread = 1.4826 * np.median(np.abs(np.array(results) - median), axis=0)
-        std = np.hypot(spread, self.error.cpu().numpy()) * self.units.output_scales[:count]
-        return Simulation(self.units.outputs(median), std)
+        outputs = self.units.outputs(median)
+        return Simulation(outputs, self.units.deviations(np.hypot(spread, self.error.cpu().numpy()), outputs))
 
     def estimating(self) -> Numerics:
         """Estimating a state takes Gauss-Newton, and so fixed steps."""

@@ -14,7 +14,11 @@ from relode.optim.shooting import Track
 
 @dataclass
 class Units:
-    """A scaled value is (value − centre) / scale. The outputs' lists may go on with a user's hidden states."""
+    """A scaled value is (value − centre) / scale, where an output's value is its logarithm if `logarithmic`.
+
+    The outputs' centres and scales may go on with a user's hidden states. `limits` are each output's lowest and
+    highest reading, where its sensor saturates.
+    """
 
     origin: float
     time: float
@@ -22,19 +26,34 @@ class Units:
     output_scales: list[float]
     input_centres: list[float]
     input_scales: list[float]
+    limits: list[list[float]]
+    logarithmic: bool
 
     def track(self, times: np.ndarray, outputs: np.ndarray, inputs: np.ndarray, hold: str) -> Track:
-        count = outputs.shape[1]
+        if self.logarithmic and (outputs <= 0).any():
+            raise InputError(f"data.residuals=log needs positive outputs, but one is {np.nanmin(outputs):g}.")
         return Track.through(
             (times - self.origin) / self.time,
-            (outputs - self.output_centres[:count]) / self.output_scales[:count],
+            self._scaled(outputs),
             (inputs - self.input_centres) / self.input_scales,
             hold,
+            self._scaled(np.array(self.limits).T),
         )
 
+    @np.errstate(over="ignore")
     def outputs(self, scaled: np.ndarray) -> np.ndarray:
         count = scaled.shape[-1]
-        return scaled * self.output_scales[:count] + self.output_centres[:count]
+        values = scaled * self.output_scales[:count] + self.output_centres[:count]
+        return (np.exp(values) if self.logarithmic else values).clip(*np.array(self.limits).T)
+
+    def deviations(self, scaled: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """Small `scaled` changes in the data's units, at these `outputs`."""
+        return scaled * self.output_scales[: len(self.limits)] * (outputs if self.logarithmic else 1)
+
+    @np.errstate(divide="ignore")
+    def _scaled(self, outputs: np.ndarray) -> np.ndarray:
+        count, values = outputs.shape[1], np.log(np.maximum(outputs, 0)) if self.logarithmic else outputs
+        return (values - self.output_centres[:count]) / self.output_scales[:count]
 
 
 class Physical(nn.Module):
@@ -48,8 +67,14 @@ class Physical(nn.Module):
     def forward(self, t: Tensor, x: Tensor, u: Tensor | None = None) -> Tensor:
         centre, scale, input_centre, input_scale, rate = self._like(x)
         driven = () if u is None else (torch.addcmul(input_centre, u, input_scale),)
-        arguments = (t * self.units.time + self.units.origin, torch.addcmul(centre, x, scale), *driven)
-        slope = self.equations(*arguments)
+        state, count = torch.addcmul(centre, x, scale), len(self.units.limits)
+        if self.units.logarithmic:
+            outputs, hidden = state[..., :count].exp(), state[..., count:]
+            state, rate = (
+                torch.cat([outputs, hidden], -1),
+                rate / nn.functional.pad(outputs, (0, hidden.shape[-1]), value=1),
+            )
+        slope = self.equations(t * self.units.time + self.units.origin, state, *driven)
         if not isinstance(slope, Tensor) or slope.shape != x.shape:
             found = f"shape {tuple(slope.shape)}" if isinstance(slope, Tensor) else type(slope).__name__
             raise InputError(

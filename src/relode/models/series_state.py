@@ -114,10 +114,12 @@ class Member(nn.Module):
                 states = windows.states(self.field, objective.starts, numerics)
         return states
 
-    def forecast(self, trials: Trials, lengths: Sequence[int], fixed: Numerics, numerics: Numerics) -> Tensor:
+    def forecast(
+        self, trials: Trials, lengths: Sequence[int], fixed: Numerics, numerics: Numerics
+    ) -> np.ndarray:
         """The outputs at the rows of `trials.free`. The state is estimated with the `fixed` steps."""
         starts = self.estimate(trials.warm, lengths, fixed)[trials.warm.lasts]
-        return self.simulate(trials.free, starts, numerics)[:, : trials.targets.shape[1]]
+        return trials.free.shown(self.simulate(trials.free, starts, numerics))
 
     def simulate(self, tracks: Tracks, starts: Tensor, numerics: Numerics) -> Tensor:
         """The state at every row, freely from each track's first."""

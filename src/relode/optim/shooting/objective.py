@@ -112,7 +112,7 @@ class LocalModel:
         solutions, finals, pulls = [], [], []
         for batch in windows.batches:
             states, derivatives, final = batch.differentiate(objective.field, starts, objective.how)
-            jacobian = _array(derivatives.mul_(batch.mask.transpose(0, 1)[..., None]).flatten(1, 2))
+            jacobian = _array(derivatives.mul_(batch.active(states).transpose(0, 1)[..., None]).flatten(1, 2))
             system.add_rows(batch.span, jacobian)
             pulls.append(_pull(jacobian, batch.residuals(states)))
             solutions.append(states)

@@ -16,15 +16,19 @@ class Track:
     """`times` (rows,) never fall, and `outputs` (rows, k) are NaN where missing.
 
     `drive` (rows, degree + 1, inputs) holds the inputs from each row to the next, as `Drive` does, so that a
-    slice of a track has the very same inputs.
+    slice of a track has the very same inputs. `limits` (2, k) are the lowest and the highest value that each output
+    can show: a measurement there only says that the state is at least that far out.
     """
 
     times: np.ndarray
     outputs: np.ndarray
     drive: np.ndarray
+    limits: np.ndarray
 
     @classmethod
-    def through(cls, times: np.ndarray, outputs: np.ndarray, inputs: np.ndarray, hold: str) -> "Track":
+    def through(
+        cls, times: np.ndarray, outputs: np.ndarray, inputs: np.ndarray, hold: str, limits: np.ndarray
+    ) -> "Track":
         """A repeated time with another input is a jump: the signal ends at one value and goes on at the other."""
         terms = {"zoh": 1, "linear": 2, "cubic": 4}[hold]
         drive = np.zeros((len(times), terms, inputs.shape[1]))
@@ -36,13 +40,13 @@ class Track:
             if len(knots) > 1:
                 piece = Drive.through(times[knots, None], torch.from_numpy(inputs[knots]), hold)
                 drive[knots[:-1]] = piece.coefficients.numpy()
-        return cls(times, outputs, drive)
+        return cls(times, outputs, drive, limits)
 
     def __len__(self) -> int:
         return len(self.times)
 
     def __getitem__(self, rows: slice) -> "Track":
-        return Track(self.times[rows], self.outputs[rows], self.drive[rows])
+        return Track(self.times[rows], self.outputs[rows], self.drive[rows], self.limits)
 
     @property
     def measured(self) -> np.ndarray:
@@ -57,7 +61,7 @@ class Track:
         means = (self.drive / np.arange(1, self.drive.shape[1] + 1)[:, None]).sum(1)
         drive = np.zeros_like(self.drive[kept])
         drive[:, 0] = np.add.reduceat(means * gaps[:, None], kept) / np.add.reduceat(gaps, kept)[:, None]
-        return Track(self.times[kept], self.outputs[kept], drive)
+        return Track(self.times[kept], self.outputs[kept], drive, self.limits)
 
 
 class Tracks:
@@ -73,6 +77,7 @@ class Tracks:
         self.lasts = self.sizes.cumsum() - 1
         self.firsts = self.lasts - self.sizes + 1
         self.cells = int((~np.isnan(self.outputs)).sum())
+        self.limits = self.each[0].limits
         self._windows: dict[int, Windows] = {}
 
     def __len__(self) -> int:
@@ -81,6 +86,10 @@ class Tracks:
     @property
     def inputs(self) -> np.ndarray:
         return self.drive[:, 0]
+
+    def shown(self, states: Tensor) -> np.ndarray:
+        """The outputs that would be measured at these states."""
+        return states[:, : self.outputs.shape[1]].numpy(force=True).clip(*self.limits)
 
     def windows(self, length: int | None = None) -> Windows:
         """Each track cut into equal windows of at most `length` intervals; by default not cut at all."""

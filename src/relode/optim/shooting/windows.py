@@ -47,6 +47,8 @@ class Batch:
         self.times, self.owned = tracks.times[rows], torch.from_numpy(owned).to(like.device)
         self.mask = like.new_tensor(owned[..., None] & ~np.isnan(outputs))
         self.targets = like.new_tensor(np.nan_to_num(outputs))
+        sides = (outputs >= tracks.limits[1]) * 1.0 - (outputs <= tracks.limits[0])
+        self.sides = like.new_tensor(sides) if sides.any() else None
         coefficients = tracks.drive[rows[:-1]].swapaxes(1, 2)
         self.drive = Drive(like.new_tensor(coefficients)) if coefficients.size else None
         self._scheme: tuple[Solver | None, Any] = (None, None)
@@ -71,8 +73,14 @@ class Batch:
         scheme = self.scheme(field, starts, how.solver)
         return trajectory_jacobian(scheme, starts, self.mask.shape[2], how.backend, how.stats)
 
+    def active(self, states: Tensor) -> Tensor:
+        """`mask`, without the saturated cells whose state is beyond the limit, as it may be."""
+        if self.sides is None:
+            return self.mask
+        return self.mask * (self.sides * (states[..., : self.mask.shape[2]] - self.targets) <= 0)
+
     def residuals(self, states: Tensor) -> Tensor:
-        return (states[..., : self.mask.shape[2]] - self.targets) * self.mask
+        return (states[..., : self.mask.shape[2]] - self.targets) * self.active(states)
 
 
 class Windows:

@@ -18,7 +18,7 @@ from relode.training.tasks.series.linear import Linear, misfit
 
 # The expected size of a network's weights, in scaled units. Inputs mostly act almost linearly.
 SIZES = {"weight0": 1.5, "bias0": 2.0, "linear": 1.0}
-OTHER_SIZE, INPUT_SHARE = 0.7, 0.7
+OTHER_SIZE, INPUT_SHARE = 0.7, 0.25
 # The most steps of a stage, and the steps within which its loss must fall by TOLERANCE.
 EFFORTS = {"gauss_newton": (40, 4), "lbfgs": (150, 25), "adam": (400, 100), "sgd": (400, 100)}
 TOLERANCE = 0.01

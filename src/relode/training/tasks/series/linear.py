@@ -113,5 +113,5 @@ class Linear:
 @np.errstate(over="ignore")
 def misfit(states: Tensor, tracks: Tracks) -> float:
     """The mean squared error of the outputs, which is never quite zero."""
-    errors = states[:, : tracks.outputs.shape[1]].cpu().numpy() - tracks.outputs
+    errors = tracks.shown(states) - tracks.outputs
     return float(np.nansum(errors**2)) / max(tracks.cells, 1) + 1e-14

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -51,13 +51,41 @@ def _time_unit(records: Sequence[Record], scales: list[float]) -> float:
     return before
 
 
-def find_units(records: Sequence[Record]) -> Units:
-    outputs, inputs = (
+def _ceiling(records: list[np.ndarray]) -> float:
+    """The highest value, if the output runs into it at speed and stays, more than once; otherwise infinity.
+
+    An output that starts there, or creeps up to it as to a steady state, is not saturated.
+    """
+    records = [values[~np.isnan(values)] for values in records]
+    levels, counts = np.unique(np.concatenate(records), return_counts=True)
+    if len(levels) < 16 or counts[-1] < max(6, counts.sum() / 200, 4 * counts[-6:-1].mean()):
+        return math.inf
+    top, steps = levels[-1], np.abs(np.concatenate([np.diff(values) for values in records]))
+    entries = np.concatenate(
+        [top - own[:-2][(own[:-2] < top) & (own[1:-1] == top) & (own[2:] == top)] for own in records]
+    )
+    slowest = max(1.5 * np.diff(levels).min(), 0.1 * np.median(np.append(steps[steps > 0], 0)))
+    return float(top) if len(entries) > 1 and np.median(entries) > slowest else math.inf
+
+
+def find_units(records: Sequence[Record], residuals: str, may_saturate: bool) -> Units:
+    """Unless `residuals` are "scaled", all outputs share one scale, and so one weight in the loss."""
+    limits = [[-math.inf, math.inf] for _ in records[0].outputs.T]
+    for column in range(len(limits)) if may_saturate else ():
+        limits[column] = [
+            sign * _ceiling([sign * own.outputs[:, column] for own in records]) for sign in (-1, 1)
+        ]
+    if residuals == "log":
+        records = [replace(own, outputs=np.log(own.outputs)) for own in records]
+    (centres, scales), inputs = (
         _standard(np.concatenate([getattr(record, name) for record in records]))
         for name in ("outputs", "inputs")
     )
-    unit = max(_time_unit(records, outputs[1]), 0.75 * float(np.median(_gaps(records))))
-    return Units(min(float(record.times[0]) for record in records), float(unit), *outputs, *inputs)
+    unit = max(_time_unit(records, scales), 0.75 * float(np.median(_gaps(records))))
+    if residuals != "scaled":
+        scales = [max(scales)] * len(scales)
+    origin = min(float(record.times[0]) for record in records)
+    return Units(origin, float(unit), centres, scales, *inputs, limits, residuals == "log")
 
 
 @dataclass(frozen=True)

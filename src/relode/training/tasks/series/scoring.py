@@ -43,7 +43,8 @@ class Examination:
     ) -> None:
         self.model, self.split, self.tracks, self.starts = model, split, tracks, starts
         self.blueprint, self.notes, self.units = blueprint, notes, model.units
-        self.scales = np.array(self.units.output_scales[: len(model.outputs)])
+        ones = np.ones(len(model.outputs))
+        self.scales = self.units.deviations(ones, self.units.outputs(0 * ones))
         pieces = [
             warmed(
                 self.units.track(own.times, own.outputs, own.inputs, model.hold), rows, blueprint.pace.memory
@@ -66,15 +67,18 @@ class Examination:
         if self.trials is None:
             return metrics
         trials, plain = self.trials, self.blueprint.plain(self.blueprint.pace)
-        baselines = {"constant": np.zeros_like(trials.targets)}
+        units, targets = self.units, self.units.outputs(trials.targets)
+        baselines = {
+            "constant": np.nanmean(units.outputs(self.tracks.outputs) / self.scales, 0) * self.scales
+        }
         with contextlib.suppress(SolveError):
-            baselines["linear"] = linear.forecast(trials, self.model.lengths, plain, plain).cpu().numpy()
+            baselines["linear"] = units.outputs(linear.forecast(trials, self.model.lengths, plain, plain))
         for name, outputs in baselines.items():
-            if np.abs(outputs).max() < FAR:
-                self.errors[name] = rms(outputs - trials.targets)
-                metrics[f"test/{name}_rmse"] = rms((outputs - trials.targets) * self.scales)
+            if np.abs(outputs / self.scales).max() < FAR:
+                self.errors[name] = rms((outputs - targets) / self.scales)
+                metrics[f"test/{name}_rmse"] = rms(outputs - targets)
         if (simulation := self.simulations["test"]) is not None:
-            errors = simulation.outputs - self.units.outputs(trials.targets)
+            errors = simulation.outputs - targets
             self.errors["model"] = rms(errors / self.scales)
             metrics["test/coverage"] = float(
                 (np.abs(errors) <= BAND * simulation.std)[~np.isnan(errors)].mean()
@@ -171,7 +175,8 @@ class Examination:
         def states(member: Member) -> Tensor:
             if trials is None or part == "train":
                 return member.simulate(self.tracks, self.starts[member], model.numerics)
-            return member.forecast(trials, model.lengths, model.estimating(), model.numerics)
+            starts = member.estimate(trials.warm, model.lengths, model.estimating())[trials.warm.lasts]
+            return member.simulate(trials.free, starts, model.numerics)
 
         try:
             simulation = model.combine(states, lambda note: warn(f"On the {part} rows, {note}"))

@@ -32,6 +32,7 @@ class Errors:
 
     def __init__(self, folds: Sequence[np.ndarray]) -> None:
         squares = [np.minimum(np.abs(errors), WORST) ** 2 + 1e-30 for errors in folds]
+        self.cells = np.concatenate(folds).clip(-WORST, WORST)
         # An output that is never validated gets the error of its mean.
         self.each = np.nan_to_num(_mean(np.concatenate(squares)), nan=1.0) ** 0.5
         self.pooled = float(np.mean(self.each**2)) ** 0.5
@@ -144,7 +145,7 @@ class Search:
     def _has_room(self, choice: Choice) -> bool:
         """Whether more weights might help: the data are many, the fit generalises, and its errors are no noise."""
         learner = choice.learners[0]
-        errors = learner.states[:, : len(choice.errors.each)].cpu().numpy() - learner.tracks.outputs
+        errors = learner.tracks.shown(learner.states) - learner.tracks.outputs
         is_noise = np.nanmean(np.append(np.diff(errors, axis=0) ** 2, 0)) > learner.variance
         return not is_noise and learner.tracks.cells > 20 * len(learner.anchor)
 
@@ -182,7 +183,7 @@ class Search:
         errors = []
         for member, (_, trials) in zip(members, self.folds, strict=True):
             try:
-                outputs = member.forecast(trials, self.memories, fixed, numerics).cpu().numpy()
+                outputs = member.forecast(trials, self.memories, fixed, numerics)
             except SolveError:
                 outputs = np.full(1, math.inf)
             errors.append(outputs - trials.targets)

@@ -9,7 +9,7 @@ from torch import nn
 
 from relode.config.settings import Settings
 from relode.data.files import ReadOptions, read_table
-from relode.data.series import Columns, Record, check_fittable, choose_columns, read_records
+from relode.data.series import Columns, Record, check_fittable, check_positive, choose_columns, read_records
 from relode.errors import InputError, SolveError
 from relode.models.series import SeriesModel
 from relode.models.series_fields import Physical
@@ -41,10 +41,12 @@ class SeriesTask(Task):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         check_settings(settings)
-        columns, records = self._read()
-        self.split = hold_out(records, settings.data.test_fraction or 0.0)
+        data, (columns, records) = settings.data, self._read()
+        self.split = hold_out(records, data.test_fraction or 0.0)
         check_fittable(self.split.train, columns, LEAST_ROWS, "the training rows")
-        units = find_units(self.split.train)
+        units = find_units(
+            self.split.train, data.residuals or "scaled", getattr(data, "saturation", None) is not False
+        )
         pace, like = Pace.of(self.split.train, units), torch.empty(0, dtype=self.dtype, device=self.device)
         self.blueprint = blueprint = Blueprint(settings, columns, units, pace, like)
         tracks = [units.track(own.times, own.outputs, own.inputs, blueprint.hold) for own in self.split.train]
@@ -99,12 +101,14 @@ class SeriesTask(Task):
         metrics |= {"model/window": self._last_rung().length, "train/loss": best.loss}
         metrics |= exam.metrics(linear, self.refined)
         errors = {"model": self.choice.errors, "constant": self.search.constant(), "linear": self.linear[1]}
+        targets, units = np.concatenate([fold.trials.targets for fold in self.search.folds]), model.units
         for name, own in errors.items():
-            metrics["val/rmse" if name == "model" else f"val/{name}_rmse"] = rms(own.each * exam.scales)
+            key = "val/rmse" if name == "model" else f"val/{name}_rmse"
+            metrics[key] = rms(units.outputs(targets + own.cells) - units.outputs(targets))
         if self.blueprint.is_physical:
             regime = self.search.regime._replace(numerics=model.estimating(), rows=self.blueprint.pace.rows)
             metrics |= parameter_metrics(best.objective(self._last_rung(), regime), best.variance)
-        rows = sum(int((~np.isnan(fold.trials.targets)).any(1).sum()) for fold in self.search.folds)
+        rows = int((~np.isnan(targets)).any(1).sum())
         return metrics | {
             "verdict": exam.verdict(
                 {name: own.pooled for name, own in errors.items()}, rows, rows / max(self.search.pace.rows, 1)
@@ -119,6 +123,8 @@ class SeriesTask(Task):
         for path in data.path or ():
             table = read_table(path, ReadOptions(**data.reading()))
             columns = columns or choose_columns(table, data, self.notes)
+            if data.residuals == "log":
+                check_positive(table, columns)
             for record in read_records(table, columns, data.hold or "zoh", self.notes):
                 name = (
                     f"{table.path.name}, {record.name}"
@@ -146,6 +152,13 @@ class SeriesTask(Task):
                 self.notes.append(
                     f"'{name}' is constant in the training rows, so nothing is learnt about its changes."
                 )
+        for name, limits in zip(columns.outputs, self.blueprint.units.limits, strict=True):
+            self.notes += [
+                f"'{name}' runs into {limit + 0:g} and stays there, so it is taken to saturate: simulations do not "
+                "pass that value. data.saturation=false fits it as it is."
+                for limit in limits
+                if np.isfinite(limit)
+            ]
         if len(self.tracks.each) > len(self.split.train):
             self.notes.append(
                 "The data have gaps too long to simulate across in training; each starts a new stretch."

@@ -1,0 +1,204 @@
+"""Measure data=series against its targets, and print Markdown tables.
+
+The folder holds the published files dataBenchmark.csv, SNLS80mV.csv, real_linear_h_1.txt, Theoph.csv and
+hudson-bay-lynx-hare.csv. Every fit is a command with the defaults, plus column names and `hold`. Tanks and
+Silverbox have test records of their own, so nothing is held out of their training records; a test record is
+simulated freely from its inputs and its first 50 outputs, and the rest is scored.
+
+All parts take about 25 minutes on two cores.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from harness import SCRATCH, command, show
+from scipy.integrate import solve_ivp
+from scipy.signal import lfilter
+
+import relode
+
+WARMUP = 50
+SILVERBOX_TESTS = {
+    "multisine": (slice(105712, 127400), 0.30),
+    "arrow without extrapolation": (slice(100, 32100), 0.26),
+    "arrow": (slice(100, 40575), 0.60),
+}
+# α, β, γ, δ and the standard error of α, by SciPy's least_squares and solve_ivp.
+LOTKA_VOLTERRA = {
+    "raw": (0.4812, 0.0248, 0.9260, 0.0275, 0.035),
+    "scaled": (0.4823, 0.0248, 0.9177, 0.0273, 0.035),
+    "log": (0.5402, 0.0272, 0.7964, 0.0237, 0.060),
+}
+DOCS = Path(__file__).resolve().parents[1] / "docs" / "series.md"
+
+
+def judged(title: str, seeds: list[int], rows: list[tuple[str, float | None, list[float]]]) -> None:
+    """Each row is a name, the most that its median may be, and its value for each seed."""
+    table = []
+    for name, target, values in rows:
+        median = float(np.median(values))
+        verdict = ["", ""] if target is None else [f"{target:g}", "yes" if median <= target else "no"]
+        table.append([name, *(f"{value:.3g}" for value in (*values, median)), *verdict])
+    show(title, ["", *(f"seed {seed}" for seed in seeds), "median", "target", "met"], table)
+
+
+def fit(path: Path | str, *arguments: str) -> dict:
+    began = time.perf_counter()
+    return command(*arguments, "data=series", f"data.path='{path}'") | {
+        "seconds": time.perf_counter() - began
+    }
+
+
+def tested(run: dict, step: float, inputs: pd.Series, outputs: pd.Series) -> tuple[float, float]:
+    """The RMSE after the warm-up, and the share of those rows within the 95 % band."""
+    times, measured = step * np.arange(len(inputs)), outputs.to_numpy()
+    simulation = relode.load(run["folder"]).simulate(times, measured[:WARMUP], inputs.to_numpy())
+    errors = (simulation.outputs[:, 0] - measured)[WARMUP:]
+    return np.mean(errors**2) ** 0.5, np.mean(np.abs(errors) <= 1.96 * simulation.std[WARMUP:, 0])
+
+
+def tanks(options: argparse.Namespace) -> None:
+    path = options.folder / "dataBenchmark.csv"
+    columns = ("data.dt=4", "data.inputs=[uEst]", "data.outputs=[yEst]", "data.hold=zoh")
+    runs = [fit(path, *columns, "data.test_fraction=0", f"seed={seed}") for seed in options.seeds]
+    record = pd.read_csv(path)
+    errors, coverage = zip(*(tested(run, 4, record.uVal, record.yVal) for run in runs), strict=True)
+    rows = [("test RMSE (V)", 0.30, errors), ("coverage of the 95 % band", None, coverage)]
+    judged("Cascaded Tanks", options.seeds, [*rows, ("seconds", 60, [run["seconds"] for run in runs])])
+
+
+def silverbox(options: argparse.Namespace) -> None:
+    record, step, rows = pd.read_csv(options.folder / "SNLS80mV.csv")[["V1", "V2"]], 1 / 610.35, []
+    record[40650:105712].to_csv("silverbox.csv", index=False)
+    columns = (f"data.dt={step}", "data.inputs=[V1]", "data.outputs=[V2]", "data.hold=cubic")
+    runs = [fit("silverbox.csv", *columns, "data.test_fraction=0", f"seed={seed}") for seed in options.seeds]
+    for name, (part, target) in SILVERBOX_TESTS.items():
+        errors, coverage = np.array([tested(run, step, record.V1[part], record.V2[part]) for run in runs]).T
+        rows += [(f"{name}: RMSE (mV)", target, 1000 * errors), (f"{name}: coverage", None, coverage)]
+    judged("Silverbox", options.seeds, [*rows, ("seconds", 300, [run["seconds"] for run in runs])])
+
+
+def against_baselines(title: str, target: float, seeds: list[int], path: Path, *columns: str) -> None:
+    runs = [fit(path, *columns, f"seed={seed}") for seed in seeds]
+    ratios = {
+        name: [run["test/rmse"] / run[f"test/{name}_rmse"] for run in runs] for name in ("constant", "linear")
+    }
+    rows = [
+        ("test RMSE", None, [run["test/rmse"] for run in runs]),
+        ("over a constant's", target, ratios["constant"]),
+        ("over a linear ODE's", None, ratios["linear"]),
+        ("coverage of the 95 % band", None, [run["test/coverage"] for run in runs]),
+    ]
+    judged(title, seeds, rows)
+
+
+def oscillator(options: argparse.Namespace) -> None:
+    title, path = (
+        "The air-track oscillator from x alone: the last 20 %",
+        options.folder / "real_linear_h_1.txt",
+    )
+    against_baselines(title, 0.25, options.seeds, path, "data.time=1", "data.outputs=[x]")
+
+
+def theophylline(options: argparse.Namespace) -> None:
+    title = "Theophylline: the last two subjects, from their first row and dose"
+    columns = ("data.time=Time", "data.group=Subject", "data.inputs=[Dose]", "data.outputs=[conc]")
+    against_baselines(title, 0.6, options.seeds, options.folder / "Theoph.csv", *columns)
+
+
+def pelts(options: argparse.Namespace) -> None:
+    """The equations and the config are those of the docs."""
+    for block in DOCS.read_text().split("```")[1::2]:
+        heading, _, text = block.partition("\n")
+        if "title=" in heading:
+            path = Path(heading.split('"')[1])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+    columns = ("data.time=Year", "data.outputs=[Hare,Lynx]", "data.test_fraction=0")
+    keys = [*(f"parameters/{name}" for name in ("alpha", "beta", "gamma", "delta")), "standard_error/alpha"]
+    path, rows = options.folder / "hudson-bay-lynx-hare.csv", []
+    for residuals, expected in LOTKA_VOLTERRA.items():
+        run = fit(path, "--config-dir=own", *columns, "field=predation", f"data.residuals={residuals}")
+        rows.append([residuals, *(f"{run[key]:.4f} ({x:g})" for key, x in zip(keys, expected, strict=True))])
+    headers = ["data.residuals", "α", "β", "γ", "δ", "standard error of α"]
+    show("Lotka–Volterra on the pelts (SciPy's values in brackets)", headers, rows)
+
+
+def collapse(options: argparse.Namespace) -> None:
+    times = np.linspace(0, 8 * np.pi, 101)
+    pd.DataFrame({"t": times, "x": np.cos(times)}).to_csv("cosine.csv", index=False)
+    times, matrix = np.linspace(0, 5, 100), np.array([[-0.1, 2], [-2, -0.1]])
+    x, y = solve_ivp(lambda t, u: u**3 @ matrix, (0, 5), [2, 0], t_eval=times, rtol=1e-10, atol=1e-12).y
+    pd.DataFrame({"t": times, "x": x, "y": y}).to_csv("spiral.csv", index=False)
+    rows = []
+    for name in ("cosine", "spiral"):
+        runs = [fit(f"{name}.csv", "data.time=t", f"seed={seed}") for seed in range(options.tries)]
+        ratios = [run.get("test/rmse", np.inf) / run["test/constant_rmse"] for run in runs]
+        fitted = f"{sum(ratio < 0.1 for ratio in ratios)} of {len(runs)}"
+        rows.append([name, f"{np.median(ratios):.2g}", f"{max(ratios):.2g}", fitted])
+    title = f"Held-out error over a constant's, on {options.tries} seeds (target: no collapse, no divergence)"
+    show(title, ["", "median", "worst", "under 0.1"], rows)
+
+
+def scaling(options: argparse.Namespace) -> None:
+    """Each size is a process of its own, from reading the file to the last figure."""
+    rng, rows = np.random.default_rng(0), []
+    for count in (options.rows // 16, options.rows // 4, options.rows):
+        inputs, outputs, speed = lfilter([0.3], [1, -0.8], rng.normal(size=count)), [0.0], 0.0
+        for force in inputs[:-1].tolist():
+            position = outputs[-1]
+            for _ in range(4):
+                speed += 0.075 * (force - 0.4 * speed - position - position**3)
+                position += 0.075 * speed
+            outputs.append(position)
+        pd.DataFrame({"u": inputs, "y": outputs + 0.005 * rng.normal(size=count)}).to_csv(
+            "long.csv", index=False
+        )
+        folder, began = tempfile.mkdtemp(dir="."), time.perf_counter()
+        arguments = [
+            "data=series",
+            "data.path=long.csv",
+            "data.dt=0.3",
+            "data.inputs=[u]",
+            "data.outputs=[y]",
+        ]
+        words = [sys.executable, "-m", "relode", *arguments, f"hydra.run.dir={folder}"]
+        _, status, usage = os.wait4(subprocess.Popen(words, stdout=subprocess.DEVNULL).pid, 0)
+        if status:
+            sys.exit(f"relode failed on {count:,} rows")
+        seconds, error = time.perf_counter() - began, json.loads(Path(folder, "metrics.json").read_text())
+        gigabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        cells = (
+            f"{seconds:.0f}",
+            f"{1e3 * seconds / count:.2f}",
+            f"{gigabytes:.2f}",
+            f"{error['test/rmse']:.4f}",
+        )
+        rows.append([f"{count:,}", *cells])
+    title = "A driven Duffing oscillator with noise of 0.005 (target: time at most linear, a million rows in 4 GB)"
+    show(title, ["rows", "seconds", "seconds per 1,000 rows", "peak memory (GB)", "test RMSE"], rows)
+
+
+if __name__ == "__main__":
+    parts = {
+        part.__name__: part for part in (tanks, silverbox, oscillator, theophylline, pelts, collapse, scaling)
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=lambda text: Path(text).resolve(), help="of the published files")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--tries", type=int, default=10, help="seeds of the part 'collapse'")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="the largest size of the part 'scaling'")
+    chosen = parser.parse_args()
+    with contextlib.chdir(SCRATCH):
+        for name in chosen.parts:
+            parts[name](chosen)
