@@ -3,5 +3,3 @@ direction: null  # follows the metric: an accuracy or an IoU is maximised, anyth
 study_name: search
 n_trials: 20
 n_jobs: 1
-sampler:
-  seed: ${seed}

@@ -39,8 +39,12 @@ def explained(error: BaseException, overrides: Iterable[str] = ()) -> str:
             return f"{group}={option} needs the extra '{extra}'. In relode's folder, run: pip install '.[{extra}]'"
         return f"'{option}' is not an option of {group}. {suggest(option, error.options)}"
     if found := re.match(r"Could not override '([^']+)'\. To append", text):
+        if found[1].startswith("hydra."):
+            return f"'{found[1]}' is not a setting of this launcher or sweeper. --cfg hydra lists theirs."
         chosen = dict(word.partition("=")[::2] for word in overrides)
         return str(unknown_key(found[1], chosen.get(found[1].partition(".")[0])))
+    if text.startswith("Error merging override") and error.__cause__:
+        return f"{text.removeprefix('Error merging override ')} cannot be used. {explained(error.__cause__)}."
     if text.startswith("Ambiguous value"):
         return f"{text.partition(' 1.')[0]}. Put -m first for a sweep, or write a list as 'KEY=[A,B]'."
     return text.partition(" Config search path")[0].partition(" full_key:")[0]

@@ -1,5 +1,6 @@
 """action=report: a run, a sweep or any folder of runs, in the terminal, as CSV and as a page."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from relode.actions.reporting.page import page
@@ -21,18 +22,19 @@ def report(settings: Settings) -> None:
         )
     summary = Summary(folder, runs, settings.metric)
     output = Path(settings.output).expanduser() if settings.output else folder / "report"
-    suffix = output.suffix.lower()
-    if suffix not in (".html", ".csv"):
-        write_table(output / "summary.csv", group_columns(summary))
-        write_table(output / "runs.csv", run_columns(summary))
-        write_bytes(output / "report.html", page(summary).encode(errors="replace"))
-    elif output.exists():
-        raise InputError(
-            f"output={output} exists, and a report writes over no file of yours. Choose another."
-        )
-    elif suffix == ".csv":
-        write_table(output, group_columns(summary))
-    else:
-        write_bytes(output, page(summary).encode(errors="replace"))
+    writers: dict[str, Callable[[Path], None]] = {
+        "summary.csv": lambda path: write_table(path, group_columns(summary)),
+        "runs.csv": lambda path: write_table(path, run_columns(summary)),
+        "report.html": lambda path: write_bytes(path, page(summary).encode(errors="replace")),
+    }
+    alone = {".csv": "summary.csv", ".html": "report.html"}.get(output.suffix.lower())
+    paths = {alone: output} if alone else {name: output / name for name in writers}
+    for path in paths.values():
+        if settings.output and path.exists():
+            raise InputError(
+                f"{path} exists, and a report writes over no file of yours. Choose another output."
+            )
+    for name, path in paths.items():
+        writers[name](path)
     show_summary(summary)
     print(f"The report is in {output}")

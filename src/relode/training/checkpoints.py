@@ -2,8 +2,11 @@
 
 import io
 import platform
+import threading
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from os import PathLike
@@ -11,7 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
+from relode.config import limits
 from relode.errors import InputError, RelodeError
 from relode.models.base import Model, rebuild
 from relode.storage import write_bytes
@@ -90,7 +96,7 @@ def read_model(run: str | PathLike[str], trust: bool) -> tuple[Model, dict[str, 
     path = path / MODEL if path.is_dir() else path
     content = read_checkpoint(path, trust)
     try:
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), _at_most(sum(map(torch.numel, content["state"].values()))):
             model = rebuild(content["kind"], content["spec"])
         # Casting first keeps the stored digits, whatever the default dtype.
         dtype = next(tensor.dtype for tensor in content["state"].values() if tensor.is_floating_point())
@@ -101,6 +107,22 @@ def read_model(run: str | PathLike[str], trust: bool) -> tuple[Model, dict[str, 
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"The weights in {path} do not fit the model that it describes: {cause}") from None
     return model.eval(), content["config"]
+
+
+@contextmanager
+def _at_most(weights: int) -> Iterator[None]:
+    """A few bytes can describe a model that fills the memory, so building stops once it outgrows its `weights`."""
+    room, thread = 4 * min(weights, limits.WEIGHTS) + 10_000, threading.get_ident()
+
+    def count(module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
+        nonlocal room
+        if parameter is not None and not is_lazy(parameter) and threading.get_ident() == thread:
+            room -= parameter.numel()
+            if room < 0:
+                raise RuntimeError(f"it is far larger than these {weights:,} numbers.")
+
+    with register_module_parameter_registration_hook(count):
+        yield
 
 
 def load(run: str | PathLike[str], *, trust: bool = False) -> torch.nn.Module:

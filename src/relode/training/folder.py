@@ -31,9 +31,7 @@ def claimed(folder: Path, continues: bool = False) -> Iterator[None]:
             f"Another run is writing to {folder}. Wait for it, or choose another folder."
         ) from None
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another hydra.run.dir."
-        ) from None
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     try:
         _check_empty(folder, continues)
         for leftover in (*folder.glob(".*.partial"), *folder.glob("figures/.*.partial")):

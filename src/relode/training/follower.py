@@ -5,6 +5,7 @@ import pickle
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 
@@ -40,4 +41,10 @@ def _end_with_rank_zero() -> None:
 
 
 if __name__ == "__main__":
-    follow(int(sys.argv[1]), Path(sys.argv[2]))
+    try:
+        follow(int(sys.argv[1]), Path(sys.argv[2]))
+    except BaseException:
+        # At once, so that rank 0 finds the cause as soon as the connection breaks.
+        traceback.print_exc()
+        os._exit(1)
+    _end_with_rank_zero()

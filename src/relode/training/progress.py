@@ -1,6 +1,7 @@
 """How far training has come: a bar in a terminal, and a plain line now and then in a file or a pipe."""
 
 import sys
+import threading
 import time
 
 from tqdm import tqdm
@@ -8,12 +9,15 @@ from tqdm import tqdm
 from relode.training.descent import Descent
 
 SECONDS_BETWEEN_LINES = 10.0
+LOCK = threading.RLock()
 
 
 class Progress:
     def __init__(self, is_enabled: bool) -> None:
         self.has_lines = is_enabled and not sys.stdout.isatty()
         self.next_line = time.perf_counter() + SECONDS_BETWEEN_LINES
+        # tqdm's own lock spans processes, and a worker that is stopped would leave it behind with a warning.
+        tqdm.set_lock(LOCK)
         self.bar = tqdm(
             file=sys.stdout,
             disable=self.has_lines or not is_enabled,

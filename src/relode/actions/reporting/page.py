@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from relode.actions.commands import command
 from relode.actions.reporting.runs import Run
-from relode.actions.reporting.summary import Summary
+from relode.actions.reporting.summary import Summary, shortened
 from relode.actions.terminal import printable
 from relode.figures.style import colour, legend, panels, plain
 
@@ -93,7 +93,5 @@ def _dots(summary: Summary, metric: str) -> Figure:
 
 
 def _short(value: str) -> str:
-    try:
-        return value if len(value) < 8 else f"{float(value):.4g}"
-    except ValueError:
-        return printable(value if len(value) <= 24 else f"…{value[-23:]}")
+    text = shortened(value)
+    return printable(text if len(text) <= 24 else f"…{text[-23:]}")

@@ -49,7 +49,7 @@ def find_runs(folder: Path) -> list[Run]:
 def _read(folder: Path, name: str) -> Run:
     run = Run(name, folder, {})
     try:
-        run.overrides = read_overrides(folder) or []
+        run.overrides = [word for word in read_overrides(folder) or [] if key_of(word) != "metric"]
         metrics = read_plain(folder / METRICS, dict) or {}
         run.metrics = {key: x for key, x in metrics.items() if isinstance(x, str | int | float)}
     except (InputError, OSError) as error:

@@ -1,13 +1,14 @@
 """What varied against what came of it, with the mean and the spread over seeds."""
 
 import math
+import re
 import statistics
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from relode.actions.commands import command, key_of
+from relode.actions.commands import command
 from relode.actions.reporting.runs import Run
 from relode.errors import InputError, suggest
 from relode.training.folder import SWEEP, read_plain
@@ -109,12 +110,12 @@ class Summary:
     def repetition(self) -> str:
         """The command that repeats the best run, or the only one."""
         run = self.runs[0] if len(self.runs) == 1 else self.best
-        return command(word for word in run.overrides if key_of(word) != "metric") if run else ""
+        return command(run.overrides) if run else ""
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The headings and rows that a reader sees."""
         rows = [
-            [*group.settings.values(), f"{len(group.finished)} of {len(group.runs)}"]
+            [*map(shortened, group.settings.values()), f"{len(group.finished)} of {len(group.runs)}"]
             + [_cell(group.mean(key), group.spread(key)) for key in self.shown]
             for group in self.groups
         ]
@@ -122,7 +123,7 @@ class Summary:
 
     def describe(self, run: Run) -> str:
         own = run.settings
-        return " ".join(f"{key}={own[key]}" for key in (*self.varied, "seed") if key in own)
+        return " ".join(f"{key}={shortened(own[key])}" for key in (*self.varied, "seed") if key in own)
 
     def _first(self, keys: Any) -> str | None:
         return next((key for key in keys if key in self.numbers), None)
@@ -139,6 +140,11 @@ class Summary:
             names = ", ".join(warned[:12]) + ", …" * (len(warned) > 12)
             notes.append(f"There are warnings in the metrics.json of run{'s' * (len(warned) > 1)} {names}.")
         return notes
+
+
+def shortened(value: str) -> str:
+    """A setting as a reader sees it. A search draws numbers of seventeen digits."""
+    return f"{float(value):.5g}" if re.fullmatch(r"-?\d+\.\d{7,}(e[-+]?\d+)?", value) else value
 
 
 def _cell(mean: float, spread: float) -> str:

@@ -2,10 +2,13 @@
 
 import os
 import signal
+import sys
+import threading
 import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +100,20 @@ class Job:
             # If a worker died between two jobs, joblib would kill the others before they had saved.
             for number in signals.numbers:
                 signal.signal(number, signal.SIG_IGN)
+            _end_with(self.parent)
         return signals
+
+
+@cache
+def _end_with(parent: int) -> None:
+    """The workers of a sweep that was killed would run on, and hold their folders against its next attempt."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _limit_threads(count: int) -> None:
@@ -105,9 +121,8 @@ def _limit_threads(count: int) -> None:
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         given = os.environ.get(name, "")
         os.environ[name] = str(min(count, int(given) if given.isdecimal() and int(given) else count))
-    import torch
-
-    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    if torch := sys.modules.get("torch"):  # It reads them only as it is imported.
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
 def _note_failure(record: Record, error: BaseException) -> None:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import sys
 import time
 from argparse import Namespace
@@ -47,7 +48,7 @@ def sweep(flags: Namespace) -> int:
     if is_search:
         from relode.actions.sweeps.search import Search, check_search
 
-        check_search(config)
+        check_search(config, overrides)
     job = _job(config, composer, overrides, min(count, options.n_jobs) if is_search else count)
     earlier = read_plain(folder / SWEEP, dict)
     if earlier is not None and earlier.get("overrides") != overrides:
@@ -72,7 +73,7 @@ def sweep(flags: Namespace) -> int:
             if not isinstance(error, BrokenExecutor) and not type(error).__module__.startswith("submitit"):
                 raise
             print(Summary(folder, find_runs(folder)).count())
-            cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".:")
+            cause = " ".join(str(error).split()).partition(". ")[0][:300].rstrip(".:")
             raise RelodeError(f"The launcher lost a job: {cause}. Go on with: {command(again)}") from None
     return _conclude(folder, is_search)
 
@@ -88,6 +89,11 @@ def _job(config: DictConfig, composer: Composer, overrides: list[str], at_once: 
         options.n_jobs = workers = max(min(effective_n_jobs(options.n_jobs), at_once), 1)
         threads = max(cpu_count() // workers, 1) if workers > 1 else None
     elif launcher == "submitit":
+        if "Slurm" in options._target_ and not (shutil.which("sbatch") and shutil.which("srun")):
+            raise InputError(
+                "This machine has no Slurm (sbatch and srun). Sweep from the cluster's login node, or try "
+                "the sweep here with hydra/launcher=submitit_local."
+            )
         if options.tasks_per_node != 1 or options.nodes != 1:
             raise InputError("A job is one task on one node. For several ranks in it, set trainer.devices.")
         threads = options.cpus_per_task or 1

@@ -7,15 +7,24 @@ from typing import Any
 
 import optuna
 from hydra.core.utils import JobReturn
+from hydra_plugins.hydra_optuna_sweeper._impl import create_params_from_overrides
 from omegaconf import DictConfig
 from optuna.trial import TrialState
 
 from relode.actions.reporting.summary import is_maximised, is_number
+from relode.actions.sweeps.composing import swept
 from relode.errors import InputError, suggest
 from relode.training.folder import read_overrides
 
 
-def check_search(config: DictConfig) -> None:
+def check_search(config: DictConfig, overrides: list[str]) -> None:
+    if config.hydra.sweeper.n_jobs < 1:
+        raise InputError("hydra.sweeper.n_jobs is the number of trials drawn at once. Make it 1 or more.")
+    for override in overrides:
+        try:
+            create_params_from_overrides([override])
+        except (ValueError, NotImplementedError, AssertionError) as error:
+            raise InputError(f"Cannot search over {override}. {error}") from None
     if not config.metric:
         raise InputError(
             "A search needs a metric to go by. Name one, such as metric=val/rmse or val/accuracy."
@@ -35,6 +44,7 @@ class Search:
         self.direction = options.direction = getattr(given, "name", given) or (
             "maximize" if is_maximised(self.metric) else "minimize"
         )
+        self.is_own = not options.storage
         options.storage = options.storage or f"sqlite:///{folder / 'study.db'}"
         try:
             self.study = optuna.create_study(
@@ -48,17 +58,26 @@ class Search:
         if goal != f"{self.direction} {self.metric}":
             raise InputError(f"The study was begun to {goal}. Keep to that, or search in another folder.")
         self.earlier, self.wanted, self.launched = len(self.study.trials), options.n_trials, 0
-        if options.sampler.get("seed") is not None:
-            options.sampler.seed += self.earlier  # or else it would draw the earlier trials again
+        if not self.earlier and not self.wanted:
+            raise InputError("A new study needs a trial. Make hydra.sweeper.n_trials 1 or more.")
+        if "seed" in options.sampler:
+            seed = config.seed if options.sampler.seed is None else options.sampler.seed
+            options.sampler.seed = seed + self.earlier  # or else it would draw the earlier trials again
+        self.keys = {override.partition("=")[0] for override in swept(config)}
         self.launcher: Any = None
 
     def join(self, sweeper: Any, flags: list[str]) -> None:
         """Take the launcher's place, and finish the trials that an earlier command left running."""
         self.launcher, sweeper.sweeper.launcher = sweeper.sweeper.launcher, self
         for trial in self.study.get_trials(states=(TrialState.RUNNING,)):
-            if (overrides := read_overrides(self.folder / str(trial.number))) is not None:
-                (result,) = self.launcher.launch([overrides[len(flags) :]], initial_job_idx=trial.number)
-                self.study.tell(trial.number, self._value(result.return_value))
+            if (begun := read_overrides(self.folder / str(trial.number))) is not None:
+                overrides = begun[len(flags) :]
+            elif self.is_own and (drawn := trial.params | trial.user_attrs).keys() >= self.keys:
+                overrides = [f"{key}={value}" for key, value in drawn.items()]
+            else:
+                continue  # It was never wholly drawn, or another command is at work on it.
+            (result,) = self.launcher.launch([overrides], initial_job_idx=trial.number)
+            self.study.tell(trial.number, self._value(result.return_value))
 
     def launch(self, overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         self.launched += len(overrides)

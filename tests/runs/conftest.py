@@ -1,0 +1,125 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+
+from relode.actions import train
+from relode.training.descent import Descent
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Figures take most of a small run's time."""
+    make_task = train.make_task
+
+    def made(settings):
+        task = make_task(settings)
+        task.figures = dict
+        return task
+
+    monkeypatch.setattr(train, "make_task", made)
+
+
+@pytest.fixture
+def signals(monkeypatch):
+    """A dict to fill: the signal that this process is to get, once, in the middle of each numbered step."""
+    planned, advance = {}, Descent.advance
+
+    def signalled(descent, optimizer, step):
+        if step in planned:
+            signal.raise_signal(planned.pop(step))
+        return advance(descent, optimizer, step)
+
+    monkeypatch.setattr(Descent, "advance", signalled)
+    return planned
+
+
+@pytest.fixture
+def started(tmp_path):
+    """Starts `relode` in a process group of its own, and returns once all the `awaited` files exist."""
+    processes = []
+
+    def start(*arguments, awaited):
+        process = subprocess.Popen(
+            [sys.executable, "-m", "relode", *map(str, arguments)],
+            cwd=tmp_path,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        processes.append(process)
+        end = time.monotonic() + 300
+        while not all((tmp_path / name).exists() for name in awaited):
+            assert process.poll() is None, process.communicate()
+            assert time.monotonic() < end
+            time.sleep(0.01)
+        return process
+
+    yield start
+    for process in processes:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.communicate()
+
+
+@pytest.fixture
+def weights():
+    def read(folder):
+        state = torch.load(folder / "model.ckpt", weights_only=True)["state"]
+        return torch.cat([tensor.flatten().double() for tensor in state.values()])
+
+    return read
+
+
+@pytest.fixture
+def table(tmp_path):
+    """The overrides for a small regression."""
+    x, y = np.random.default_rng(0).uniform(-1, 1, (2, 61))
+    np.savetxt(tmp_path / "table.csv", np.c_[x, y, x * y], delimiter=",", header="x,y,z", comments="")
+    return ["data=table", "data.path=table.csv", "data.target=z"]
+
+
+@pytest.fixture
+def series(tmp_path):
+    """The overrides for a noisy limit cycle."""
+    t = np.arange(120) / 5
+    angle, noise = t + 0.4 * np.sin(t), np.random.default_rng(0).normal(0, 0.01, (120, 2))
+    values = np.c_[t, np.c_[np.cos(angle), np.sin(angle)] + noise]
+    np.savetxt(tmp_path / "series.csv", values, delimiter=",", header="t,x,y", comments="")
+    return ["data=series", "data.path=series.csv", "data.time=t", "data.outputs=[x,y]"]
+
+
+@pytest.fixture
+def own_field(tmp_path):
+    """Writes a field of a user's own around `body`, the statements of its forward, and returns its overrides."""
+    names = []
+
+    def write(*body):
+        names.append(name := f"field_{tmp_path.name}")
+        (tmp_path / f"{name}.py").write_text(
+            "import os, signal, torch\n"
+            "from pathlib import Path\n"
+            "Path('imported').touch()\n"
+            "class Own(torch.nn.Module):\n"
+            "    def __init__(self):\n"
+            "        super().__init__()\n"
+            "        self.layer, self.calls = torch.nn.Linear(2, 2), 0\n"
+            "    def forward(self, t, y):\n"
+            "        self.calls += 1\n"
+            + "".join(f"        {line}\n" for line in body)
+            + "        return self.layer(y).tanh()\n"
+        )
+        (tmp_path / "own" / "field").mkdir(parents=True)
+        (tmp_path / "own" / "field" / "own.yaml").write_text(f"_target_: {name}.Own\n")
+        return ["--config-dir=own", "field=own"]
+
+    yield write
+    for name in names:
+        sys.modules.pop(name, None)

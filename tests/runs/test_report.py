@@ -1,0 +1,123 @@
+import base64
+import csv
+import io
+import json
+import shlex
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+
+LOSSES = {("euler", 0): 4.0, ("euler", 1): 1.0, ("euler", 2): 7.0, ("rk4", 0): 2.0, ("rk4", 1): 3.0}
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+    def images(self):
+        assert all(link.startswith("data:image/") for link in self.links)
+        return [Image.open(io.BytesIO(base64.b64decode(link.partition(",")[2]))) for link in self.links]
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def write_run(folder, overrides, metrics):
+    folder.mkdir(parents=True)
+    (folder / "overrides.yaml").write_text(json.dumps(overrides))
+    (folder / "metrics.json").write_text(json.dumps({"status": "finished"} | metrics))
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    """The test score ranks the runs the other way round."""
+    for number, ((solver, seed), loss) in enumerate(LOSSES.items()):
+        overrides = ["data=cubic", f"solver={solver}", f"seed={seed}"]
+        write_run(tmp_path / "sweep" / str(number), overrides, {"val/rmse": loss, "test/rmse": 1 / loss})
+    failure = {"status": "failed", "error": "It blew up.", "val/rmse": 0.0}
+    write_run(tmp_path / "sweep/5", ["data=cubic", "solver=rk4", "seed=2"], failure)
+    return tmp_path / "sweep"
+
+
+def test_the_terminal_the_tables_and_the_page_agree(sweep, run):
+    out = run("action=report", "run=sweep").out
+    page = Page(sweep / "report/report.html")
+    for text in (out, page.text):
+        for part in ("4 ± 3", "2.5 ± 0.71", "2 of 3", "It blew up.", "6 runs: 5 finished, 1 failed."):
+            assert part in text
+        assert "relode data=cubic solver=euler seed=1" in text
+    euler, rk4 = rows(sweep / "report/summary.csv")
+    assert (euler["solver"], rk4["causes"], "data" in euler) == ("euler", "It blew up.", False)
+    assert float(euler["test/rmse std"]) == pytest.approx(np.std([1 / 4, 1, 1 / 7], ddof=1), rel=1e-14)
+    assert [row["status"] for row in rows(sweep / "report/runs.csv")] == ["finished"] * 5 + ["failed"]
+    assert len(page.images()) == 1
+
+
+def test_choosing_on_the_test_score_is_pointed_out(sweep, run):
+    out = run("action=report", "run=sweep", "metric=test/rmse", "output=alone.csv").out
+    assert "Run 2 is the best" in out
+    assert "flatters" in out
+    assert len(rows(sweep.parent / "alone.csv")) == 2
+
+
+def test_a_damaged_job_is_a_failure_and_the_rest_is_reported(sweep, run):
+    (sweep / "1/metrics.json").write_text('{"status": "fini')
+    out = run("action=report", "run=sweep", "output=alone.csv").out
+    assert "1/metrics.json is damaged" in out
+    assert "Run 3 is the best" in out
+
+
+def test_a_report_is_refused_with_a_reason(sweep, refusal):
+    (sweep.parent / "runs.csv").write_text("mine")
+    assert "writes over no file" in refusal("action=report", "run=sweep", "output=.")
+    assert "writes over no file" in refusal("action=report", "run=sweep", "output=runs.csv")
+    assert (sweep.parent / "runs.csv").read_text() == "mine"
+    assert "Did you mean 'val/rmse'" in refusal("action=report", "run=sweep", "metric=val/rms")
+    assert "no metrics.json" in refusal("action=report", "run=nowhere")
+
+
+NAMES = ["$x^$", "<b>", "=1+1", "\x1b[31mred"]
+
+
+def test_names_stay_text_in_figures_the_terminal_the_page_and_csv(run, tmp_path):
+    """Matplotlib would fail on `$x^$`, were it typeset."""
+    values = np.random.default_rng(0).normal(size=(40, 4))
+    with (tmp_path / "odd.csv").open("w") as file:
+        lines = [[*row, NAMES[index % 4]] for index, row in enumerate(values)]
+        csv.writer(file).writerows([[*NAMES, "$y_$"], *lines])
+    targets = ",".join(f'"{name}"' for name in ("$x^$", "$y_$", "=1+1", "<b>"))
+    table = [
+        "data=table",
+        "data.path=odd.csv",
+        f"data.target={targets}",
+        "model.decay=0",
+        "trainer.max_steps=0",
+    ]
+    sweep = run("-m", *table)
+    report = run("action=report", f"run={sweep.folder}")
+    for out in (sweep.out, report.out):
+        assert "\x1b" not in out
+        assert all(name in out for name in NAMES[:3])
+    page = Page(sweep.folder / "report/report.html")
+    assert "b" not in page.tags
+    assert "<b>" in page.text
+    assert len(page.images()) == 1 + len(list(sweep.folder.glob("*/figures/*")))
+    assert rows(sweep.folder / "report/summary.csv")[2]["data.target"] == "'=1+1"
+    predicted = run("action=predict", f"run={sweep.folder / '1'}", "input=odd.csv", "output=out.csv")
+    cells = [cell for row in csv.reader((tmp_path / "out.csv").open()) for cell in row]
+    assert "p_=1+1" in cells
+    assert not [cell for cell in cells if cell.startswith("=")]
+    assert "\x1b" not in predicted.out + predicted.err
+    run(*shlex.split(report.out.partition("Repeat it with: relode")[2].splitlines()[0]))

@@ -1,0 +1,117 @@
+import json
+import shlex
+import shutil
+import signal
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+
+POINTS = ["data.points=60", "solver.steps=4"]
+COURSES = {
+    "adam": [*POINTS, "optimizer=adam"],
+    "sgd in minibatches": [*POINTS, "optimizer=sgd", "data.batch_size=16"],
+    "lbfgs": [*POINTS, "optimizer=lbfgs"],
+    "gauss_newton in levels": [*POINTS, "optimizer=gauss_newton", "model.levels=2"],
+    "relu": ["model=width3", "model.depth=3"],
+}
+
+
+def results(result):
+    return {key: value for key, value in result.metrics.items() if "seconds" not in key}
+
+
+@pytest.fixture
+def check_resuming(command, run, signals, weights):
+    def check(arguments, stops):
+        whole = run(*arguments)
+        assert whole.metrics["steps"] > max(stops) + 1
+        signals.update(stops)
+        result = command(*arguments)
+        for number in stops.values():
+            assert result.code == 128 + number
+            assert result.metrics["status"] == "interrupted"
+            result = command(*shlex.split(result.err.partition("Go on with: relode")[2]))
+        assert result.code == 0, result.err
+        assert torch.equal(weights(result.folder), weights(whole.folder))
+        assert results(result) == results(whole)
+
+    return check
+
+
+@pytest.mark.parametrize("course", COURSES)
+def test_the_printed_command_ends_on_the_same_bits(course, check_resuming):
+    # The first level ends with step 5.
+    check_resuming([*COURSES[course], "trainer.max_steps=12"], {5: signal.SIGINT, 8: signal.SIGTERM})
+
+
+def test_cross_validation_resumes(check_resuming, table):
+    check_resuming([*table, "trainer.max_steps=60"], {14: signal.SIGTERM})
+
+
+def test_shooting_stages_and_ensemble_members_resume(check_resuming, series):
+    arguments = [*series, "model.ensemble=2", "model.latent=0", "trainer.max_steps=40"]
+    check_resuming(arguments, {6: signal.SIGINT, 21: signal.SIGTERM, 37: signal.SIGINT})
+
+
+def test_a_field_that_draws_random_numbers_resumes(check_resuming, own_field):
+    arguments = [*own_field("y = y + torch.randn_like(y) / 10"), *POINTS, "optimizer=adam"]
+    check_resuming([*arguments, "trainer.max_steps=6"], {2: signal.SIGINT})
+
+
+def test_a_killed_process_resumes_to_the_same_bits(started, run, weights, tmp_path):
+    arguments = [*POINTS, "optimizer=lbfgs", "backend=torch", "trainer.max_steps=150"]
+    process = started(*arguments, "hydra.run.dir=killed", awaited=["killed/last.ckpt"])
+    process.kill()
+    assert process.communicate() == ("", "")
+    assert json.loads((tmp_path / "killed/metrics.json").read_text())["status"] == "interrupted"
+    (tmp_path / "killed/.last.ckpt.1.partial").write_text("half")
+    assert torch.equal(weights(run("resume=killed").folder), weights(run(*arguments).folder))
+    assert not list((tmp_path / "killed").glob("*.partial"))
+
+
+def test_a_run_that_was_killed_before_its_first_step_begins_again(run, weights, tmp_path):
+    whole = run(*COURSES["adam"], "trainer.max_steps=3")
+    (early := tmp_path / "early").mkdir()
+    shutil.copy(whole.folder / "config.yaml", early)
+    assert torch.equal(weights(run("resume=early").folder), weights(whole.folder))
+
+
+def test_a_finished_run_trains_longer_in_another_folder(run, weights, tmp_path):
+    short = run(*COURSES["lbfgs"], "trainer.max_steps=3")
+    before = weights(short.folder)
+    run(f"resume={short.folder}", "trainer.max_steps=6", "hydra.run.dir=longer")
+    assert torch.equal(
+        weights(tmp_path / "longer"), weights(run(*COURSES["lbfgs"], "trainer.max_steps=6").folder)
+    )
+    assert torch.equal(weights(short.folder), before)
+
+
+def test_a_refused_resumption_leaves_the_run_as_it_was(run, refusal, table, tmp_path):
+    folder = run(*table, "model.decay=0", "trainer.max_steps=5").folder
+    files = {path: path.read_bytes() for path in folder.glob("*.*")}
+    assert "solver.steps does not apply to a resumed run" in refusal(f"resume={folder}", "solver.steps=3")
+    with (tmp_path / "table.csv").open("a") as file:
+        file.write("0,0,0\n")
+    assert "data have changed" in refusal(f"resume={folder}", "trainer.max_steps=9")
+    assert files == {path: path.read_bytes() for path in folder.glob("*.*")}
+
+
+def test_an_edited_config_does_not_fit_its_checkpoint(run, refusal):
+    config = run(*COURSES["adam"], "field.width=3", "trainer.max_steps=2").folder / "config.yaml"
+    config.write_text(config.read_text().replace("width: 3", "width: 5"))
+    assert "does not fit its config.yaml" in refusal(f"resume={config.parent}")
+
+
+def test_a_resumed_run_says_that_it_has_fewer_threads(run):
+    last = run(*COURSES["adam"], "trainer.max_steps=2").folder / "last.ckpt"
+    torch.save(torch.load(last, weights_only=True) | {"threads": 8}, last)
+    assert "began on 8 threads" in run(f"resume={last.parent}").out
+
+
+def test_the_seed_decides_the_result_and_the_data(run):
+    first, again, other = (run(*COURSES["adam"], "trainer.max_steps=2", f"seed={seed}") for seed in (1, 1, 2))
+    assert results(first) == results(again)
+    assert first.metrics["data/hash"] != other.metrics["data/hash"]
+    assert first.metrics["versions/torch"] == torch.__version__
