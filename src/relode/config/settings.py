@@ -104,6 +104,7 @@ class DataSettings(Group):
     dt: Positive | None = None
     hold: Literal["zoh", "linear", "cubic"] | None = None
     residuals: Literal["scaled", "raw", "log"] | None = None
+    saturation: bool | None = None
     end: Positive | None = None
     function: str | None = None
     coefficients: Annotated[list[Real], BeforeValidator(_listed), Field(min_length=1)] | None = None
