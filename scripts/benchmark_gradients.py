@@ -5,21 +5,16 @@ Two more run only by name: verdicts (right and wrong gradients) and study (exper
 The memory and time of gradient=checkpoint are measured by `benchmark_kernels.py checkpoint`.
 """
 
-import contextlib
-import io
-import json
 import math
 import os
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 from unittest import mock
 
 import torch
-from tabulate import tabulate
+from harness import command, run_parts, show
 
-from relode.cli import main
 from relode.training.descent import Descent
 from relode.training.tasks import make_task
 
@@ -35,29 +30,16 @@ PUBLISHED = {
 }
 
 
-def show(title: str, headers: list[str], rows: list[list]) -> None:
-    print(f"\n{title}\n\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True)
-
-
-def command(*arguments: str) -> tuple[dict, Path]:
-    folder = Path(tempfile.mkdtemp(dir="."))
-    with contextlib.redirect_stdout(io.StringIO()):
-        if main([*arguments, f"hydra.run.dir={folder}"]):
-            sys.exit(f"relode {' '.join(arguments)} failed")
-    return json.loads((folder / "metrics.json").read_text()), folder
-
-
 def gradcheck(*arguments: str) -> dict:
-    return command("action=gradcheck", *arguments)[0]
+    return command("action=gradcheck", *arguments)
 
 
 def passes(tests: list[dict]) -> str:
     return f"{sum(test['gradcheck/passed'] for test in tests)} of {len(tests)}"
 
 
-def span(tests: list[dict], key: str, form: str) -> str:
-    values = [test[f"gradcheck/{key}"] for test in tests]
-    return f"{min(values):{form}} to {max(values):{form}}"
+def each(tests: list[dict], key: str, form: str) -> str:
+    return ", ".join(format(test[f"gradcheck/{key}"], form) for test in tests)
 
 
 def orders() -> None:
@@ -70,16 +52,16 @@ def orders() -> None:
     rows = []
     for title, (choices, target) in zip(ARMS.values(), cases, strict=True):
         tests = [gradcheck("data=cubic", *choices, f"seed={seed}") for seed in SEEDS]
-        spans = span(tests, "order", ".2f"), span(tests, "relative_error", ".0e")
-        rows.append([title, target, *spans, passes(tests)])
-    headers = ["gradient", "target", "order", "relative error", "passed"]
+        words = ", ".join("passed" if test["gradcheck/passed"] else "failed" for test in tests)
+        rows.append([title, target, each(tests, "order", ".2f"), each(tests, "relative_error", ".0e"), words])
+    headers = ["gradient", "target", "order", "relative error", "verdict"]
     show("The gradient test on data=cubic, seeds 0 to 4", headers, rows)
 
 
 def cubic() -> None:
     rows = []
     for choices, target in ((["data=cubic"], 1e-6), (["data=cubic", "optimizer=adam"], 5.6e-3)):
-        runs = [command(*choices, f"seed={seed}")[0] for seed in SEEDS]
+        runs = [command(*choices, f"seed={seed}") for seed in SEEDS]
         errors, steps, held_out = ([run[key] for run in runs] for key in ("train/mse", "steps", "val/mse"))
         rows.append(
             [
@@ -135,7 +117,7 @@ def circle() -> None:
 
 def _at_start_and_trained(training: tuple[str, ...], flaws: tuple[str, ...] = ("",)) -> list[list[str]]:
     """For each flaw, how many tests pass before and after training."""
-    folders = [command(*training, f"seed={seed}")[1] for seed in SEEDS]
+    folders = [command(*training, f"seed={seed}")["folder"] for seed in SEEDS]
     untrained = [word for word in training if not word.startswith(("trainer.max_steps", "optimizer"))]
     rows = []
     for flaw in flaws:
@@ -164,7 +146,7 @@ def verdicts() -> None:
 
 
 def study() -> None:
-    metrics, _ = command("experiment=adjoint_study")
+    metrics = command("experiment=adjoint_study")
     measures = {
         "order": ("Order of E₁", ".2f"),
         "last_remainder": ("E₁ at h = 2⁻²⁰", ".1e"),
@@ -180,16 +162,12 @@ def study() -> None:
         published = (f" ({text})" if text else "" for text in PUBLISHED.get(key, [None] * len(ARMS)))
         ours = (format(metrics[f"{arm}/{key}"], form) for arm in ARMS)
         rows.append([name, *map(str.__add__, ours, published)])
-    plain, _ = command("experiment=adjoint_study", "backend=torch", "trainer.max_steps=30")
+    plain = command("experiment=adjoint_study", "backend=torch", "trainer.max_steps=30")
     rows.append(["The same with backend=torch", f"{plain['direct/seconds_per_step']:.2g}", "", ""])
     show("The adjoint study, seed 0 (published figures in brackets)", ["", *ARMS.values()], rows)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (orders, cubic, circle, verdicts, study)}
-    if not set(sys.argv[1:]) <= set(parts):
-        sys.exit(__doc__)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        for name in sys.argv[1:] or ("orders", "cubic", "circle"):
-            parts[name]()
+    sys.argv[1:] = sys.argv[1:] or ["orders", "cubic", "circle"]
+    run_parts(orders, cubic, circle, verdicts, study)

@@ -40,6 +40,7 @@ def gradcheck(settings: Settings, folder: Path, signals: Signals, metrics: dict[
     modes = _modes(subject, trial, costs)
     metrics |= {
         "backend": costs[mode].backend if mode in costs else "torch",
+        "gradcheck/offset": trial.offset,
         "gradcheck/loss": precise.loss(trial.point),
         "gradcheck/gradient_norm": trial.exact.norm().item(),
         "gradcheck/order": taylor.order,

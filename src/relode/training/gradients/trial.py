@@ -47,6 +47,10 @@ class Trial:
         return [finding for finding in self.findings if not finding.is_clear]
 
     @property
+    def is_inconclusive(self) -> bool:
+        return bool(self.unclear) and not self.wrong
+
+    @property
     def doubt(self) -> int:
         """Agreement with finite differences is surer than disagreement, which a kink can fake."""
         return 1 if self.wrong else 2 if self.unclear else 0
@@ -95,11 +99,20 @@ class Examiner:
         return first, min(trials, key=lambda trial: (not trial.passed, trial.doubt))
 
     def taylor(self, trial: Trial) -> Taylor:
-        """Along the first of a few random lines on which no kink or inflection spoils the exact gradient's order."""
+        """Along the most curved of a few random lines on which no kink spoils the exact gradient's order.
+
+        On a nearly straight one, the most harmless error would outweigh the curvature.
+        """
         self._freeze(trial.point)
-        lines: list[tuple[float, Line]] = []
-        for _ in range(1 if trial.wrong or not trial.is_finite else DIRECTIONS):
-            line = Line(self.precise.loss, trial.point, self._direction())
+        loss, point, lines = self.precise.loss, trial.point, []
+        centre, step = loss(point), 2.0**-12
+
+        def curvature(direction: Tensor) -> float:
+            return abs(loss(point + step * direction) - centre - step * float(trial.exact @ direction))
+
+        count = 1 if trial.wrong or not trial.is_finite else DIRECTIONS
+        for direction in sorted((self._direction() for _ in range(count)), key=curvature, reverse=True):
+            line = Line(loss, point, direction)
             miss = abs(line.taylor(trial.exact).order - 2)
             lines.append((math.inf if math.isnan(miss) else miss, line))
             if miss < 0.05:

@@ -17,7 +17,7 @@ def verdict(first: Trial, trial: Trial, taylor: Taylor, subject: Subject, settin
             "division at zero in the field."
         )
     sentences = [_finding(trial, subject, settings)]
-    if trial.wrong and taylor.order > 1.5:
+    if not trial.passed and not trial.is_inconclusive and taylor.order > 1.5:
         sentences.append(
             "The Taylor test's order hides this, because curvature outweighs the error in its direction."
         )
@@ -26,7 +26,7 @@ def verdict(first: Trial, trial: Trial, taylor: Taylor, subject: Subject, settin
             "The Taylor test's order is not 2, because its line crosses kinks such as ReLU's, or has too little "
             "curvature to outweigh even so small an error."
         )
-    if trial is not first and not trial.unclear:
+    if trial is not first and not trial.is_inconclusive:
         cause = (
             "on a kink, or so near a minimum that finite differences cannot judge the gradient"
             if first.doubt
@@ -57,6 +57,8 @@ def _finding(trial: Trial, subject: Subject, settings: Settings) -> str:
             f"Inconclusive: the loss is too noisy or too flat for finite differences to judge the gradient of "
             f"{trial.unclear[0].name}. Look for rounding or randomness in the field, or for saturated units."
         )
+    if trial.passed and mode == "direct" and not error:
+        return "Passed: finite differences confirm backpropagation in every tensor."
     if trial.passed:
         caution = " The adjoint's error changes with the weights: gradient.monitor=10 logs it in training."
         return (
