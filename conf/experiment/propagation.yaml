@@ -2,6 +2,6 @@
 # Three blocks of changing width: a ResNet, and the classical network that has P = 0 within them.
 study: propagation
 solver:
-  steps: 8
+  steps: 3
 model:
   blocks: [3, 6, 2]

@@ -42,7 +42,7 @@ def test_masks_are_learnt_and_written_in_their_own_values(run):
         "model.blocks=[4,6,4]",
         "solver.steps=1",
     ]
-    result = run(*choices, "trainer.max_steps=60")
+    result = run(*choices, "trainer.max_steps=120", "optimizer.lr=0.03")
     run("action=predict", f"run={result.folder}", "input=cells/images", "output=found")
     found = np.stack([Image.open(f"found/{index}.png") for index in range(len(masks))])
     overlap = jaccard_score(masks.ravel(), found.ravel(), labels=[100, 255], average="macro")

@@ -22,12 +22,18 @@ def stability_figure(
 ) -> Figure:
     """The arrays are those of `relode.ode.stability.Stability`, in its order."""
     figure, (spectrum, sizes) = panels(1, 2, size=(5.4, 4.4))
-    _region(spectrum, plane, gain, f"stability region of {plain(method)}")
     when = np.broadcast_to(times[:-1, :, None], eigenvalues.shape)
-    dots = spectrum.scatter(eigenvalues.real, eigenvalues.imag, c=when, s=9, linewidths=0, zorder=3)
+    near, far = np.abs(eigenvalues).max(), np.abs(plane[gain <= 1 + 1e-9]).max()
+    views = [(spectrum, 1.15 * max(near, far))]
+    if 0 < near < far / 5:
+        views.append((spectrum.inset_axes((0.62, 0.6, 0.37, 0.37), xticks=[]), 1.15 * near))
+        views[1][0].tick_params(labelsize=7)
+        views[1][0].set_xlabel("enlarged", fontsize=8)
+    for axes, reach in views:
+        _region(axes, plane, gain, f"stability region of {plain(method)}")
+        dots = axes.scatter(eigenvalues.real, eigenvalues.imag, c=when, s=6, linewidths=0, zorder=3)
+        axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
     figure.colorbar(dots, ax=spectrum, label="time t")
-    reach = 1.15 * max(np.abs(eigenvalues).max(), np.abs(plane[gain <= 1 + 1e-9]).max())
-    spectrum.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal")
     spectrum.set(xlabel="Re hλ", ylabel="Im hλ", title="Eigenvalues of h·∂f/∂y along the paths")
     lines = sizes.semilogy(times, np.maximum(adjoint, 1e-300), color=colour(0), alpha=0.6, linewidth=1.2)
     lines[0].set_label("adjoint of one path")

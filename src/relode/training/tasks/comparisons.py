@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 
 from relode.config.reading import read_settings
 from relode.config.settings import Settings
@@ -75,6 +76,8 @@ class Comparison(Task):
             own |= {"seconds": sum(outcome.seconds for outcome in self.outcomes[name])}
             kept = ("train/loss", "test/accuracy", "refined/test/accuracy", "seconds")
             metrics |= {f"{name}/{key}": own[key] for key in kept if key in own}
+            if "verdict" in own:
+                self.notes.append(f"The arm {name} is no better than always giving the same answer.")
             if own.get("refined/agrees") is False:
                 self.notes.append(f"The arm {name} has overfitted its discretisation.")
         return metrics | {key: own[key] for key in kept[:-1] if key in own}
@@ -87,7 +90,10 @@ class Comparison(Task):
         }
         for name, arm in self.arms.items():
             own = arm.figures() if self.shown else {}
-            figures |= {f"{key}_{name}": own[key] for key in self.shown if key in own}
+            for key in self.shown:
+                if isinstance(figure := own.get(key), Figure):
+                    figure.suptitle(name.replace("_", " "))
+                    figures[f"{key}_{name}"] = figure
         return figures
 
     def curve(self, name: str) -> comparison.Curve:

@@ -77,11 +77,9 @@ def _preset(train: Samples) -> Preset:
     epochs = min(max(round(PIXELS / (count * rows * columns)), 5), max(40, 20_000 // count))
     if train.targets.ndim == 3:
         size = min(max(2**13 // (rows * columns), 1), count)
-        return Preset((8,), 8, 4.0, "relu", lr=0.01, batch_size=size, epochs=epochs)
+        return Preset((8,), 8, 2.0, "relu", decay=1e-5, lr=0.01, batch_size=size, epochs=epochs)
     # Blocks halve the resolution until about four pixels a side are left.
     blocks = min(max(round(math.log2(min(rows, columns) / 4)), 0) + 1, 5)
     widths = (16, 32) if blocks <= 2 else (8, 16, 32, 32, 32)[:blocks]
     size = min(max(2**16 // (rows * columns), 4), 32, count)
-    return Preset(
-        widths, 2, 1.0, "relu", decay=1e-4, lr=0.005, batch_size=size, epochs=epochs
-    )
+    return Preset(widths, 2, 1.0, "relu", decay=1e-4, lr=0.005, batch_size=size, epochs=epochs)

@@ -167,12 +167,18 @@ class SupervisedTask(Task):
         if self.validation is not None:
             others, truth = map(self.tensor, self.validation)
             metrics |= scores("val", self.model.in_chunks(others), truth)
-        if self.settings.model.skip is False:
-            return metrics | held_out()
-        key = "rmse" if targets.is_floating_point() else "iou" if targets.ndim == 3 else "accuracy"
-        return metrics | self.refined(
-            held_out, f"{self.shown}/{key}", self.model.target_deviation.mean().item() / 100
-        )
+        kind = "rmse" if targets.is_floating_point() else "iou" if targets.ndim == 3 else "accuracy"
+        key, floor = f"{self.shown}/{kind}", self.model.target_deviation.mean().item() / 100
+        metrics |= held_out() if self.settings.model.skip is False else self.refined(held_out, key, floor)
+        if kind != "iou":
+            metrics[f"constant/{key}"] = level = scores(self.shown, self._constant(len(targets)), targets)[
+                key
+            ]
+            if metrics[key] >= level if kind == "rmse" else metrics[key] <= level:
+                metrics["verdict"] = (
+                    f"On the {self.shown} data the model is no better than always giving the same answer."
+                )
+        return metrics
 
     def figures(self) -> Figures:
         model, outputs = self.model, self.outputs[self.shown].cpu()
@@ -187,6 +193,11 @@ class SupervisedTask(Task):
     def objective_on(self, count: int) -> Fit:
         """The loss on a few rows from all over the training data."""
         return self.fit(self.model, 0.0, torch.linspace(0, len(self.train[0]) - 1, count).long().unique())
+
+    def _constant(self, count: int) -> torch.Tensor:
+        """The outputs of always giving the training data's mean, or their most frequent class."""
+        known, classes = self.train[1], self.model.classes
+        return (torch.bincount(known, minlength=len(classes)) if classes else known.mean(0)).expand(count, -1)
 
     def _quickest(self, objective: Fit) -> str:
         # A line search needs the exact gradient of the loss that it sees.

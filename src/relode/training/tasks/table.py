@@ -92,19 +92,7 @@ class TableTask(SupervisedTask):
         yield from super().stages()
 
     def score(self) -> Metrics:
-        metrics = super().score() | self.folded | {"decay": self.decay}
-        (_, known), (_, targets) = self.train, self.test if self.shown == "test" else self.train
-        if self.model.classes:
-            key, sign = "accuracy", 1
-            constant = torch.bincount(known, minlength=len(self.model.classes)).expand(len(targets), -1)
-        else:
-            key, sign, constant = "rmse", -1, known.mean(0).expand_as(targets)
-        metrics[f"constant/{self.shown}/{key}"] = level = scores("", constant, targets)[f"/{key}"]
-        if sign * metrics[f"{self.shown}/{key}"] <= sign * level:
-            metrics["verdict"] = (
-                f"On the {self.shown} rows the model is no better than always giving the same answer."
-            )
-        return metrics
+        return super().score() | self.folded | {"decay": self.decay}
 
     def tables(self) -> dict[str, dict[str, Any]]:
         return {"split.csv": {"row": np.arange(len(self.parts)), "part": self.parts}}
