@@ -39,7 +39,7 @@ def train(settings: Settings, folder: Path, signals: Signals, metrics: dict[str,
             metrics |= {
                 key: value.item() if hasattr(value, "item") else value for key, value in scores.items()
             }
-            board.scalars(metrics)
+            board.results(metrics)
             for name, figure in task.figures().items():
                 board.figure(name, figure)
         for name, columns in task.tables().items():

@@ -16,6 +16,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from relode.errors import InputError
 from relode.storage import write_bytes
 
+BOOKKEEPING = ("evaluations/", "steps", "refined/agrees")
+
 
 class Board:
     """Writes events as they come, not from a thread, so that a full disk is an error and not a hang."""
@@ -40,6 +42,10 @@ class Board:
         ]
         self._add(step=self.step, summary=Summary(value=numbers))
 
+    def results(self, metrics: dict[str, Any]) -> None:
+        """Without the bookkeeping, which TensorBoard's alphabetical order would put before the scores."""
+        self.scalars({key: x for key, x in metrics.items() if not key.startswith(BOOKKEEPING)})
+
     def figure(self, name: str, figure: Figure | bytes) -> None:
         """A figure as a PNG, or the bytes of a GIF, in figures/ and among the images."""
         buffer = io.BytesIO(figure if isinstance(figure, bytes) else b"")
@@ -58,7 +64,10 @@ class Board:
     def hyperparameters(self, settings: dict[str, Any]) -> None:
         """Without an experiment's summary, TensorBoard makes columns of all runs' settings and scalars."""
         values = {key: x if isinstance(x, int | float | str) else str(x) for key, x in settings.items()}
-        self._add(summary=hparams_pb(values, trial_id=str(self.folder)))
+        # The tab shows only the start of a name, and averages runs that share one.
+        self._add(
+            summary=hparams_pb(values, trial_id=f"{self.folder.name} in {self.folder.absolute().parent}")
+        )
 
     def flush(self) -> None:
         try:

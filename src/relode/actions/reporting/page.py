@@ -43,6 +43,7 @@ def _facts(run: Run) -> tuple[list[str], dict[str, object]]:
     """A run's sentences, and its other metrics."""
     keys = [key for key in run.metrics if key.endswith(("verdict", "warning", "error")) and "_" not in key]
     others = {key: x for key, x in run.metrics.items() if key not in keys and key != "status"}
+    others = dict(sorted(others.items(), key=lambda item: item[0].startswith(("versions/", "data/hash"))))
     return [str(run.metrics[key]) for key in keys], others
 
 
