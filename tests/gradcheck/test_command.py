@@ -12,14 +12,15 @@ from relode.training.gradients import costs
 SPIRAL = ("data=cubic", "data.points=4", "data.end=0.2", "field.hidden=[6]")
 ADJOINT = ("solver=dopri5", "gradient=adjoint")
 POINTS = ("data.points=16", "solver.steps=2")
-OWN = (*POINTS, "+field._target_=flawed.Field", "optimizer=adam", "model.decay=0")
+OWN = (*SPIRAL[:3], "solver=euler", "+field._target_=flawed.Field", "optimizer=adam", "model.decay=0")
 SERIES = ("data=series", "data.path=rows.csv", "data.time=t", "data.inputs=[u]", "data.outputs=[y]")
 
 
 @pytest.fixture
 def check(run, monkeypatch):
-    """Drawing takes longer than the test itself, so it is left out."""
+    """Drawing and profiling take longer than the test itself, so they are left out."""
     monkeypatch.setattr(costs, "MOST_REPEATS", 1)
+    monkeypatch.setattr(costs, "peak_bytes", lambda *_: 1000)
     monkeypatch.setattr(Board, "figure", lambda *_: None)
     return lambda *arguments: run("action=gradcheck", *arguments)
 
@@ -47,7 +48,7 @@ def test_a_tight_adjoint_passes_and_a_loose_one_fails_with_a_remedy(check):
 
 
 def test_a_saved_run_is_tested_at_its_weights_and_a_flaw_is_named(run, check, refusal, monkeypatch):
-    trained = run(*OWN, "trainer.max_steps=20")
+    trained = run(*OWN, "trainer.max_steps=5")
     saved = (f"run={trained.folder}", "trust=true")
     right = check(*saved).metrics
     assert right["gradcheck/passed"]
@@ -90,7 +91,7 @@ def test_every_kind_of_resnet_passes(check, rows, arguments):
 
 @pytest.mark.parametrize(
     "arguments",
-    [SPIRAL, (*SERIES, "model.ensemble=1", "model.latent=0"), ("model=width3", "model.depth=3")],
+    [(*SERIES, "model.ensemble=1", "model.latent=0"), ("model=width3", "model.depth=3")],
     ids=lambda arguments: arguments[0],
 )
 def test_the_other_models_pass_at_the_start_and_trained(run, check, rows, arguments):

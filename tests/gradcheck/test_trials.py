@@ -1,11 +1,14 @@
 """Which gradients pass, at the start and at a minimum."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from relode.models.numerics import Numerics
 from relode.models.resnet import ResNet
 from relode.ode.solvers import Adaptive, FixedStep
+from relode.optim.criteria import CrossEntropy
 from relode.optim.fit import Fit
 from relode.optim.gauss_newton import GaussNewton
 from relode.optim.objective import trainable
@@ -49,6 +52,25 @@ def test_every_wrong_gradient_is_caught_and_the_right_one_is_not(monkeypatch, st
         assert trial.passed == (not flaw) == (not trial.wrong), flaw
         if flaw in ("missing", "small tensor"):
             assert [finding.name.rpartition(".")[2] for finding in trial.wrong] == ["gain"]
+
+
+def test_a_saturated_classifier_is_not_blamed():
+    inputs, network = torch.tensor([[1.0, 0.9], [-1.1, -0.8], [0.9, 1.0]]), torch.nn.Linear(2, 2)
+    network.weight.data = torch.tensor([[9.0, 9.0], [-9.0, -9.0]])
+    subject = Subject(Fit(network, inputs, torch.tensor([0, 1, 0]), CrossEntropy()), None)
+    first, trial = Examiner(subject, subject, "direct", seed=0).trials()
+    assert 0 < subject.loss(subject.start) < 1e-14
+    assert trial.passed and not first.wrong
+
+
+@pytest.mark.parametrize(("growth", "passes"), [(1, False), (1000, True)])
+def test_an_inexact_adjoint_is_excused_only_near_a_minimum(growth, passes):
+    """Nearby it is exact, and the gradient is larger by `growth`."""
+    examiner, here = examine(problem(TANH, 0))
+    examiner.mode, larger = "adjoint", growth * here.exact
+    nearby = replace(here, offset=1e-3, exact=larger, tested=larger)
+    examiner._trial = lambda offset: nearby if offset else replace(here, tested=1.001 * here.exact)
+    assert examiner.trials()[1].passed == passes
 
 
 def test_dropout_is_not_blamed(monkeypatch):

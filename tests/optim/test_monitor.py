@@ -1,6 +1,8 @@
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-ADJOINT = ("data.points=40", "solver.steps=4", "gradient=adjoint", "trainer.max_steps=3")
+from relode.training.board import Board
+
+ADJOINT = ("data=cubic", "data.points=3", "data.end=0.3", "gradient=adjoint", "trainer.max_steps=3")
 
 
 def errors(result):
@@ -8,8 +10,10 @@ def errors(result):
     return {event.step: event.value for event in events.Scalars("step/gradient_error")}
 
 
-def test_the_monitor_logs_the_adjoints_error_and_leaves_training_as_it_was(run):
-    coarse, unwatched = run(*ADJOINT, "gradient.monitor=2"), run(*ADJOINT)
+def test_the_monitor_logs_the_adjoints_error_and_leaves_training_as_it_was(run, monkeypatch):
+    monkeypatch.setattr(Board, "figure", lambda *_: None)
+    coarse = run(*ADJOINT, "solver=euler", "gradient.monitor=2")
+    unwatched = run(*ADJOINT, "solver=euler")
     fine = run(*ADJOINT, "gradient.monitor=5", "solver=rk4")
     assert list(errors(coarse)) == [1, 3]
     assert 0 < errors(fine)[1] < errors(coarse)[1] / 10

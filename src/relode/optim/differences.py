@@ -41,7 +41,7 @@ def compare(
     square is that of the rest of the error.
     """
     centre, scale, findings = loss(point), scales(point, list(sizes.values())), []
-    scaled = gradient * scale
+    scaled, noise = gradient * scale, _resolution(loss, point, scale, centre)
     for name, block in _blocks(sizes):
         length, across = (
             scaled[block].norm().item(),
@@ -55,7 +55,7 @@ def compare(
         for part, claim in probes:
             direction = torch.zeros_like(point)
             direction[block] = part * scale[block]
-            slope, bar = _slope(loss, point, direction, centre, claim, TOLERANCE * size)
+            slope, bar = _slope(loss, point, direction, centre, noise, claim, TOLERANCE * size)
             is_off = abs(slope - claim) > max(TOLERANCE * size, SIGNIFICANT * bar)
             results.append(
                 (is_off * (slope - claim), slope if is_off else claim, is_off or bar <= COARSEST * size)
@@ -64,6 +64,12 @@ def compare(
         unit = length / gradient[block].norm().item() if length else scale[block].mean().item()
         findings.append(Finding(name, math.hypot(*errors) / unit, math.hypot(*slopes) / unit, all(clear)))
     return findings
+
+
+def _resolution(loss: Loss, point: Tensor, scale: Tensor, centre: float) -> float:
+    """The least change that the loss can show. A cross-entropy near zero has far fewer digits than its type."""
+    changes = (abs(loss(point + step * scale) - centre) for step in (4.0 ** np.arange(-26, 1)).tolist())
+    return max(EPSILON * abs(centre), next(filter(None, changes), 0.0))
 
 
 def _blocks(sizes: dict[str, int]) -> Iterator[tuple[str, slice]]:
@@ -75,7 +81,7 @@ def _blocks(sizes: dict[str, int]) -> Iterator[tuple[str, slice]]:
 
 
 def _slope(
-    loss: Loss, point: Tensor, direction: Tensor, centre: float, claim: float, allowance: float
+    loss: Loss, point: Tensor, direction: Tensor, centre: float, noise: float, claim: float, allowance: float
 ) -> tuple[float, float]:
     """The loss's slope and its error bar. Chance does not meet the `claim`, so the search ends when a step does."""
     slopes: list[float] = []
@@ -83,7 +89,7 @@ def _slope(
     best = (claim, math.inf)
     for step in (FIRST_STEP, *LADDER.tolist()):
         ahead, behind = loss(point + step * direction), loss(point - step * direction)
-        slope, rounding = (ahead - behind) / (2 * step), EPSILON * abs(centre) / step
+        slope, rounding = (ahead - behind) / (2 * step), noise / step
         if max(abs(slope - claim), rounding) <= allowance:
             return slope, allowance
         slopes.append(slope)

@@ -14,7 +14,8 @@ from relode.training.gradients.subject import Subject
 # For float32, and for the adjoint of a field with kinks: a step across one is only first-order accurate.
 WIDE_TOLERANCE = 1e-3
 # Where the test is repeated, as shares of the weights' size, if a kink or a minimum may have spoilt it.
-OFFSETS = (1e-3, 3e-2)
+# The last is only for a loss that is flat all around, such as that of a saturated classifier.
+OFFSETS = (1e-3, 3e-2, 0.3)
 # An adjoint that is further off than this at the weights themselves is of no use there, whatever it is nearby.
 USELESS = 0.1
 DIRECTIONS = 6
@@ -91,11 +92,16 @@ class Examiner:
         if not first.is_finite or (is_adjoints_fault and first.error(first.tested) > USELESS):
             return first, first
         for offset in OFFSETS:
-            if not trials[-1].passed:
-                try:
-                    trials.append(self._trial(offset))
-                except SolveError:
-                    break
+            if trials[-1].passed or (offset == OFFSETS[-1] and not trials[-1].is_inconclusive):
+                break
+            try:
+                trial = self._trial(offset)
+            except SolveError:
+                break
+            # A luckier grid nearby does not excuse the adjoint: only a gradient beside which its error is small.
+            is_excused = (first.tested - first.exact).norm() <= first.tolerance * trial.exact.norm()
+            if is_excused or not is_adjoints_fault:
+                trials.append(trial)
         return first, min(trials, key=lambda trial: (not trial.passed, trial.doubt))
 
     def taylor(self, trial: Trial) -> Taylor:
