@@ -1,5 +1,7 @@
 """Choices that make no sense together, and settings that would have no effect."""
 
+from collections.abc import Mapping
+
 from relode.config.settings import Settings
 from relode.errors import InputError
 
@@ -22,7 +24,7 @@ def check_pairs(settings: Settings) -> None:
         _refuse(needless, f"optimizer={settings.optimizer.kind}", "It is for optimizer=adam or sgd.")
 
 
-def _refuse(given: dict[str, object], subject: str, remedy: str) -> None:
+def _refuse(given: Mapping[str, object], subject: str, remedy: str) -> None:
     for key, value in given.items():
         if value is not None:
             raise InputError(f"{key} does not apply to {subject}. {remedy}")

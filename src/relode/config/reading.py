@@ -46,7 +46,7 @@ def _own_field(keys: dict[str, Any]) -> dict[str, Any]:
     arguments = {key: value for key, value in keys.items() if key not in ("_target_", "kind")}
     if "kind" in keys:
         arguments = {key: value for key, value in arguments.items() if value is not None}
-    sizes = {key: keys[key] for key in ("width", "horizon") if key in keys}
+    sizes: dict[str, Any] = {key: keys[key] for key in ("width", "horizon") if key in keys}
     return {"kind": "custom", "target": keys["_target_"], "arguments": arguments, **sizes}
 
 

@@ -30,12 +30,14 @@ class Numerics:
     @classmethod
     def chosen(cls, settings: Settings, steps: int, max_step: float | None = None) -> "Numerics":
         """The numerics that the settings ask for. `steps` and `max_step` are the task's defaults for fixed steps."""
-        forward, solver = settings.solver, None
+        forward = settings.solver
+        solver: Solver
         if forward.adaptive:
             solver = Adaptive(forward.kind, **forward.given("rtol", "atol", "max_step", "budget"))
-        elif forward.given("steps", "max_step"):
-            steps, max_step = forward.steps or 1, forward.max_step
-        solver = solver or FixedStep(forward.kind, steps, max_step)  # type: ignore[assignment]
+        else:
+            if forward.given("steps", "max_step"):
+                steps, max_step = forward.steps or 1, forward.max_step
+            solver = FixedStep(forward.kind, steps, max_step)
         return cls(solver, settings.gradient.kind, _adjoint_solver(settings, solver, steps), settings.backend)
 
     @classmethod

@@ -40,7 +40,7 @@ class Task:
         self._hash = hashlib.sha256()
 
     def stages(self) -> Stages:
-        yield from ()  # type: ignore[misc]
+        yield from ()
 
     def objective(self) -> Objective:
         """The training loss at `model`'s weights, for the gradient test."""

@@ -11,6 +11,7 @@ from relode.data.samples import Samples
 from relode.errors import SolveError
 from relode.figures import flows
 from relode.models.predictors import TablePredictor
+from relode.models.resnet import Flow
 from relode.relu.checks import checked_interval
 from relode.relu.targets import evaluate
 from relode.training.task import Figures
@@ -43,7 +44,7 @@ class PointsTask(SupervisedTask):
                 classes = ["inner", "outer"] if data.kind == "circle" else bands
         inputs = ["x", "y"][: train.inputs.shape[1]]
         spec = {"inputs": inputs, "categories": [None] * len(inputs), "gaps": [], "dates": []}
-        spec |= {"targets": ["class" if classes else "value"], "classes": classes}  # type: ignore[dict-item]
+        spec |= {"targets": ["class" if classes else "value"], "classes": classes}
         self.prepare(TablePredictor, spec, train, test, PRESETS[data.kind if classes else "values"])
         self.validation = validation
 
@@ -60,7 +61,9 @@ class PointsTask(SupervisedTask):
     def regions(self) -> flows.Regions:
         points = self.drawn()[0]
         extent = 1.1 * np.column_stack([points.min(0), points.max(0)])
-        grid = torch.cartesian_prod(*(torch.linspace(*side, GRID) for side in extent)).to(self.train[0])
+        grid = torch.cartesian_prod(*(torch.linspace(low, high, GRID) for low, high in extent)).to(
+            self.train[0]
+        )
         classes = self.model.in_chunks(grid).argmax(1).view(GRID, GRID).T
         return flows.Regions(classes.cpu().numpy(), tuple(extent.flat))
 
@@ -81,9 +84,9 @@ class PointsTask(SupervisedTask):
         figures["decision_regions"] = flows.decision_regions(self.regions(), points, labels, classes)
         *layers, last, read_out = model.network.layers
         before = torch.nn.Sequential(*layers)(model.scaled(self.tensor(points)))
-        plane = read_out.weight.detach().cpu().numpy(), read_out.bias.detach().cpu().numpy()
+        plane = [weight.detach().cpu().numpy() for weight in read_out.parameters()]
         figures["transformed"] = flows.transformed(last(before).cpu().numpy(), labels, classes, *plane)
-        if hasattr(last, "path"):
+        if isinstance(last, Flow):
             some = np.linspace(0, len(points) - 1, 120).astype(int)
             figures["paths"] = flows.paths(last.path(before[some]).cpu().numpy(), labels[some], classes)
         return figures

@@ -163,7 +163,9 @@ class SupervisedTask(Task):
         def held_out() -> Metrics:
             return first.pop() if first else scores(self.shown, self.model.in_chunks(inputs), targets)
 
-        metrics = {"train/loss": self._loss()} | scores("train", self.outputs["train"], self.train[1])
+        metrics: Metrics = {"train/loss": self._loss()} | scores(
+            "train", self.outputs["train"], self.train[1]
+        )
         if self.validation is not None:
             others, truth = map(self.tensor, self.validation)
             metrics |= scores("val", self.model.in_chunks(others), truth)
