@@ -60,7 +60,7 @@ def test_a_saturated_classifier_is_not_blamed():
     subject = Subject(Fit(network, inputs, torch.tensor([0, 1, 0]), CrossEntropy()), None)
     first, trial = Examiner(subject, subject, "direct", seed=0).trials()
     assert 0 < subject.loss(subject.start) < 1e-14
-    assert trial.passed and not first.wrong
+    assert first.is_inconclusive and not trial.wrong
 
 
 @pytest.mark.parametrize(("growth", "passes"), [(1, False), (1000, True)])

@@ -2,7 +2,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from relode.training.board import Board
 
-ADJOINT = ("data=cubic", "data.points=3", "data.end=0.3", "gradient=adjoint", "trainer.max_steps=3")
+ADJOINT = ("data=cubic", "data.points=4", "data.end=0.3", "gradient=adjoint", "trainer.max_steps=3")
 
 
 def errors(result):

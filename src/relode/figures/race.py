@@ -30,8 +30,8 @@ def losses(runs: list[Run]) -> Figure:
     for index, run in enumerate(runs):
         # Runs may coincide, so the first is the widest.
         width = 1 if index else 2.5
-        style = {"color": colour(index), "linewidth": width, "label": run.title}
-        style |= {"marker": "o", "markersize": 4 + 2 * width, "markevery": [-1]}
+        end = {"marker": "o", "markersize": 4 + 2 * width, "markevery": [-1]}
+        style = {"color": colour(index), "linewidth": width, "label": run.title, **end}
         by_step.semilogy(run.losses, **style)
         by_time.semilogy(run.seconds, run.losses, **style)
     by_step.set(xlabel="iteration", ylabel="sum of squared errors")

@@ -41,7 +41,8 @@ def compare(
     square is that of the rest of the error.
     """
     centre, scale, findings = loss(point), scales(point, list(sizes.values())), []
-    scaled, noise = gradient * scale, _resolution(loss, point, scale, centre)
+    scaled = gradient * scale
+    noise = _resolution(loss, point, scale * torch.randn(len(scale), generator=generator).double(), centre)
     for name, block in _blocks(sizes):
         length, across = (
             scaled[block].norm().item(),
@@ -66,9 +67,9 @@ def compare(
     return findings
 
 
-def _resolution(loss: Loss, point: Tensor, scale: Tensor, centre: float) -> float:
+def _resolution(loss: Loss, point: Tensor, direction: Tensor, centre: float) -> float:
     """The least change that the loss can show. A cross-entropy near zero has far fewer digits than its type."""
-    changes = (abs(loss(point + step * scale) - centre) for step in (4.0 ** np.arange(-26, 1)).tolist())
+    changes = (abs(loss(point + step * direction) - centre) for step in (4.0 ** np.arange(-26, 1)).tolist())
     return max(EPSILON * abs(centre), next(filter(None, changes), 0.0))
 
 
