@@ -11,4 +11,5 @@ data:
   group: null
   hold: null
   residuals: null
+  saturation: null
   test_fraction: 0.2

@@ -97,7 +97,11 @@ class Blueprint:
 
     def wider(self, size: Size) -> Size | None:
         is_open = self.settings.field.kind == "mlp" and self.settings.field.hidden is None
-        return size._replace(units=2 * size.units) if is_open else None
+        return size._replace(units=max(2 * size.units, 40)) if is_open else None
+
+    def final(self, size: Size) -> Size:
+        """The search is quick with few units. More of them leave less to the luck of where they bend."""
+        return size._replace(units=max(size.units, 24))
 
     def model(self, size: Size) -> SeriesModel:
         settings, inputs, latent = self.settings.field, self.columns.inputs, size.latent

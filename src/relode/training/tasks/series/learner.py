@@ -22,13 +22,19 @@ OTHER_SIZE, INPUT_SHARE = 0.7, 0.25
 # The most steps of a stage, and the steps within which its loss must fall by TOLERANCE.
 EFFORTS = {"gauss_newton": (40, 4), "lbfgs": (150, 25), "adam": (400, 100), "sgd": (400, 100)}
 TOLERANCE = 0.01
+STRENGTH = 0.3
 
 
 class Rung(NamedTuple):
-    """Windows of `length` rows, and the `strength` of the pull of the weights towards their start."""
+    """Windows of `length` rows, and the `strength` of the pull of the weights towards their start.
+
+    The pull grows with the fit's mean squared error, which counts as at least `noise`: a network that passes
+    through every point has not shown that the data are exact.
+    """
 
     length: int
-    strength: float = 0.3
+    strength: float = STRENGTH
+    noise: float = 0.0
 
 
 class Regime(NamedTuple):
@@ -84,9 +90,10 @@ class Learner:
 
     def objective(self, rung: Rung, regime: Regime) -> Shooting:
         """The decay is that of a Gaussian prior, given errors of the present size that last a time unit each."""
-        rates = (
-            self.stiffness * rung.strength * min(self.variance, 1) * max(regime.rows, 1) / self.tracks.cells
-        )
+        cells, variance = self.tracks.cells, min(max(self.variance, rung.noise), 1)
+        # Each weight takes up some of the noise, so that the errors understate it.
+        variance *= 1 + len(self.anchor) / cells
+        rates = self.stiffness * rung.strength * variance * max(regime.rows, 1) / cells
         if regime.decay is not None:
             rates = self.stiffness.sign() * regime.decay
         windows, decay = self.tracks.windows(rung.length), Decay(rates, self.anchor, self.stiffness == 0)

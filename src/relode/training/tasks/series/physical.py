@@ -44,8 +44,8 @@ def hidden_scales(field: Physical, tracks: Tracks) -> list[float]:
 
 
 def start_equations(field: Physical, tracks: Tracks, length: int, numerics: Numerics) -> tuple[Tensor, float]:
-    """The first state at every row, and its error. Parameters too far off to be solved with are first matched to the data's
-    slopes, by single Euler steps, which cannot blow up."""
+    """The first state at every row, and its error. Parameters too far off to be solved with are first matched
+    to the data's slopes, by single Euler steps, which cannot blow up."""
     weights, guess = trainable(field), first_states(field, tracks)
     given, windows = flatten(weights), tracks.windows(length)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from relode.data.series import Record
 from relode.models.series_fields import Units
+from relode.optim.shooting import Track
 
 # In time units, which are about a radian of an oscillation or half a time constant.
 LONGEST_STEP, MEMORY, HORIZON = 0.35, 8, 64
@@ -49,6 +50,13 @@ def _time_unit(records: Sequence[Record], scales: list[float]) -> float:
             return before + (lag - before) * (variance - reached) / (change - reached)
         rows, before, reached = math.ceil(1.3 * rows), lag, change
     return before
+
+
+def roughness(tracks: Sequence[Track]) -> float:
+    """A bound on the noise's deviation that needs no model: sixth differences all but cancel a smooth signal."""
+    columns = [values[~np.isnan(values)] for track in tracks for values in track.outputs.T]
+    differences = np.abs(np.concatenate([np.diff(values, 6) for values in columns]))
+    return 1.4826 * float(np.median(differences)) / math.comb(12, 6) ** 0.5 if len(differences) else math.inf
 
 
 def _ceiling(records: list[np.ndarray]) -> float:

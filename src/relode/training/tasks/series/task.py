@@ -32,6 +32,7 @@ from relode.training.tasks.series.splits import draw_sample, hold_out, without_l
 
 LEAST_ROWS = 5
 SAMPLE_ROWS = 5000
+MOST_FOLDS = 4
 MOST_WEIGHTS = 4096  # for Gauss-Newton, which factorises a matrix of that side
 
 
@@ -44,9 +45,7 @@ class SeriesTask(Task):
         data, (columns, records) = settings.data, self._read()
         self.split = hold_out(records, data.test_fraction or 0.0)
         check_fittable(self.split.train, columns, LEAST_ROWS, "the training rows")
-        units = find_units(
-            self.split.train, data.residuals or "scaled", getattr(data, "saturation", None) is not False
-        )
+        units = find_units(self.split.train, data.residuals or "scaled", data.saturation is not False)
         pace, like = Pace.of(self.split.train, units), torch.empty(0, dtype=self.dtype, device=self.device)
         self.blueprint = blueprint = Blueprint(settings, columns, units, pace, like)
         tracks = [units.track(own.times, own.outputs, own.inputs, blueprint.hold) for own in self.split.train]
@@ -59,14 +58,15 @@ class SeriesTask(Task):
         search, latents = self.search, self.blueprint.latents()
         self.linear = search.best_linear()
         if self.searches:
-            self.choice = yield from search.choose(latents, self.linear[0])
+            self.choice = yield from search.choose(latents, self.linear)
         else:
             nearest = min(latents, key=lambda latent: abs(latent - self.linear[0] - 0.1))
             self.choice = yield from search.grow(self.blueprint.size(nearest), may_stop=False)
+        self.size = self.blueprint.final(self.choice.size) if self.is_quick else self.choice.size
         learners: list[Learner] = []
         for number in range(self.members):
             name = f"member {number + 1} of {self.members}" if self.members > 1 else "fitting"
-            learners.append(search.begin(name, self.choice.size, search.tracks))
+            learners.append(search.begin(name, self.size, search.tracks))
             self._assemble(learners[:-1] or learners)
             yield from self._train(learners[-1])
         self.learners = self._survivors(learners)
@@ -199,13 +199,13 @@ class SeriesTask(Task):
         settings, blueprint = self.settings, self.blueprint
         # A budget of steps goes to the fit itself, and so does the time of solvers that the kernels cannot run.
         self.searches = blueprint.is_neural and not (blueprint.is_slow or self._is_limited())
-        is_quick = self.searches and optimizer == "gauss_newton" and not blueprint.is_physical
+        self.is_quick = is_quick = self.searches and optimizer == "gauss_newton" and not blueprint.is_physical
         columns = len(blueprint.columns.outputs) + len(blueprint.columns.inputs)
         most = max(SAMPLE_ROWS * 3 // max(columns, 3), 2000) if is_quick else 2000
         sample = draw_sample(self.tracks.each, blueprint.pace, most, len(self.split.train) > 2)
         rows = sum(map(len, sample.tracks))
         work = rows * max(columns / 2, 1) ** 2
-        folds = 1 if not is_quick or work > 4000 else 2 if work > 2000 else 4
+        folds = 1 if not is_quick or work > 4000 else 2 if work > 2000 else MOST_FOLDS
         self.search = Search(blueprint, sample, optimizer, folds, 0.3 if blueprint.is_slow else 1.0)
         if not self.search.folds:
             raise InputError(
@@ -248,29 +248,34 @@ class SeriesTask(Task):
             learner.member.learn_prior(learner.states, self.tracks, learner.variance, whole)
 
     def _survivors(self, learners: list[Learner]) -> list[Learner]:
-        """Best first, without those that diverged, or that fit or simulate the training rows far worse than most."""
-        sound = sorted((own for own in learners if own.error is None), key=lambda own: own.variance)
-        errors = np.array([(own.variance, self._free_error(own) if len(sound) > 1 else 0) for own in sound])
-        limits = 9 * np.quantile(errors, 0.5, axis=0, method="lower") + 1e-6 if sound else ()
-        kept = [own for own, error in zip(sound, errors, strict=True) if (error <= limits).all()] or sound
+        """Best first, without those that diverged, or that do far worse than others on the training rows."""
+        kept = sorted((own for own in learners if own.error is None), key=lambda own: own.variance)
+        if len(kept) > 1:
+            errors = np.array([self._training_errors(own) for own in kept])
+            limits = 9 * np.quantile(errors, 0.4, axis=0, method="lower") + 1e-6
+            kept = [own for own, error in zip(kept, errors, strict=True) if (error <= limits).all()] or kept
         if kept and len(kept) < len(learners):
             self.notes.append(
-                f"Dropped {len(learners) - len(kept)} of {len(learners)} members, which failed to fit."
+                f"Dropped {len(learners) - len(kept)} of {len(learners)} members, which diverged or fit far worse "
+                "than the others."
             )
         return kept
 
-    def _free_error(self, learner: Learner) -> float:
-        starts = learner.states[self.tracks.firsts]
+    def _training_errors(self, learner: Learner) -> tuple[float, float, float]:
+        """Mean squared: of the fit, of one free simulation, and of forecasts from estimated states. The last
+        shows up a field that follows the data only from the very state that it was fitted with."""
+        member, search = learner.member, self.search
         try:
-            return min(
-                misfit(learner.member.simulate(self.tracks, starts, self.model.numerics), self.tracks), 1e100
-            )
+            states = member.simulate(self.tracks, learner.states[self.tracks.firsts], self.model.numerics)
+            free = min(misfit(states, self.tracks), 1e100)
         except SolveError:
-            return 1e100
+            free = 1e100
+        forecasts = search.validate([member] * len(search.folds), search.fixed, search.regime.numerics)
+        return learner.variance, free, forecasts.pooled**2
 
     def _assemble(self, learners: list[Learner]) -> None:
         errors = self.choice.errors
-        self.model = self.blueprint.model(self.choice.size)
+        self.model = self.blueprint.model(self.size)
         self.model.members = nn.ModuleList(learner.member for learner in learners)
         # One fold that went astray must not set the band alone.
         self.model.error = self.tensor(errors.each * min(2 * errors.score / errors.pooled, 1))

@@ -1,0 +1,87 @@
+"""A saved model on new rows, from the command and from Python; and a fit that is interrupted."""
+
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import relode
+from relode.training.descent import Descent
+
+QUICK = ["data.inputs=[u]", "model.latent=0", "model.ensemble=3", "trainer.max_steps=24"]
+
+
+@pytest.fixture
+def folder(run, saved, lag):
+    return run(*saved(lag), *QUICK).folder
+
+
+def predicted(run, folder, table, *arguments):
+    table.to_csv("new.csv", index=False)
+    result = run("action=predict", f"run={folder}", "input=new.csv", "output=out.csv", *arguments)
+    return pd.read_csv("out.csv"), result.out
+
+
+def test_new_times_and_inputs_follow_the_closed_form(run, folder):
+    t = 1000 + np.array([0, 0.1, 0.15, 0.7, 1, 3, 9])
+    exact = 0.5 - 0.9 * np.exp(1000 - t)
+    found, _ = predicted(
+        run, folder, pd.DataFrame({"y": np.where(t < 1000.5, exact, np.nan), "u": 0.5, "t": t})
+    )
+    assert list(found) == ["t", "y", "y_std"]
+    assert found.y.to_numpy() == pytest.approx(exact, abs=1e-3)
+    simulation = relode.load(folder).simulate(t, exact[:3], np.full(7, 0.5))
+    assert np.c_[simulation] == pytest.approx(found[["y", "y_std"]].to_numpy(), rel=1e-9)
+
+
+def test_only_the_warm_up_is_read_and_rows_keep_their_order(run, folder, lag):
+    spoilt = lag.assign(y=np.where(lag.index < 10, lag.y, 99))[::-1]
+    found, _ = predicted(run, folder, spoilt, "warmup=10")
+    assert found.y.to_numpy() == pytest.approx(lag.y[::-1], abs=2e-3)
+    assert "not a forecast" in predicted(run, folder, lag)[1]
+    assert "untested" in predicted(run, folder, lag.assign(u=5 * lag.u), "warmup=10")[1]
+
+
+def test_what_cannot_be_simulated_is_refused(refusal, folder, lag):
+    for table, words in ((lag.assign(y=np.nan), "holds no output"), (lag.drop(columns="u"), "'u'")):
+        table.to_csv("new.csv", index=False)
+        assert words in refusal("action=predict", f"run={folder}", "input=new.csv", "output=out.csv")
+    model = relode.load(folder)
+    for arguments in (([1, 0], [0], [0, 0]), ([0, 1], [0]), ([0, 1], [0], [0, np.nan]), ([0], [0, 1], [0])):
+        with pytest.raises(relode.InputError):
+            model.simulate(*arguments)
+
+
+def test_a_member_that_diverges_is_left_out_with_a_warning(folder, lag):
+    model = relode.load(folder)
+    with torch.no_grad():
+        model.members[0].field.linear.fill_(1e4)
+    with pytest.warns(match="1 of 3 members diverged"):
+        outputs = model.simulate(lag.t, lag.y[:5], lag.u).outputs
+    assert outputs[:, 0] == pytest.approx(lag.y, abs=2e-3)
+
+
+@pytest.mark.parametrize("more", [[], ["optimizer=adam", "trainer.max_steps=60"]], ids=["search", "adam"])
+def test_a_fit_interrupted_in_every_stage_ends_on_the_same_bits(command, run, saved, lag, monkeypatch, more):
+    rows = lag.assign(y=lag.y + 0.3 * lag.y**2)[:30]
+    monkeypatch.setattr("relode.training.tasks.series.task.MOST_FOLDS", 1)
+    arguments = [*saved(rows), "data.inputs=[u]", "model.latent=0", "model.ensemble=2", *more]
+    whole, advance = run(*arguments), Descent.advance
+
+    def interrupted(self, *given):
+        if self.outcome.steps == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return advance(self, *given)
+
+    monkeypatch.setattr(Descent, "advance", interrupted)
+    result, stops = command(*arguments), 0
+    while result.metrics["status"] == "interrupted":
+        result, stops = command(f"resume={result.folder}"), stops + 1
+    assert stops > 6
+    for key in ("steps", "test/rmse", "val/rmse", "test/coverage"):
+        assert result.metrics[key] == whole.metrics[key]
+    torch.testing.assert_close(
+        *(relode.load(own.folder).state_dict() for own in (result, whole)), rtol=0, atol=0
+    )

@@ -1,0 +1,95 @@
+"""Files as they come: what is read, what is held out, and what is refused."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from relode.data.files import ReadOptions, read_table
+from relode.data.series import Columns, Record, read_records
+from relode.training.tasks.series.scales import find_units
+from relode.training.tasks.series.splits import hold_out
+
+TIMES = np.arange(12.0)
+WAVE = {"t": TIMES, "y": np.sin(TIMES)}
+
+
+def read(tmp_path, text, hold="zoh", group=None):
+    (tmp_path / "data.csv").write_text(text)
+    table, notes = read_table(tmp_path / "data.csv", ReadOptions()), []
+    return read_records(table, Columns(["y"], ["u"], "t", None, group, False), hold, notes), " ".join(notes)
+
+
+def record(outputs):
+    rows = np.arange(len(outputs))
+    return Record("", rows * 1.0, np.array(outputs, dtype=float)[:, None], np.zeros((len(rows), 0)), rows)
+
+
+@pytest.mark.parametrize(("hold", "between"), [("zoh", 1), ("linear", 2)])
+def test_outputs_are_never_filled_in_and_inputs_follow_their_hold(tmp_path, hold, between):
+    (only,), notes = read(tmp_path, "t,u,y\n0,1,\n1,,5\n3,4,NA\n4,4,7\n", hold)
+    assert np.array_equal(only.outputs[:, 0], [np.nan, 5, np.nan, 7], equal_nan=True)
+    assert only.inputs[:, 0].tolist() == [1, between, 4, 4]
+    assert "'u' is missing" in notes and "line 3" in notes
+
+
+def test_interleaved_records_keep_their_own_times_and_rows(tmp_path):
+    records, notes = read(tmp_path, "g,t,u,y\na,1,0,1\nb,5,0,2\na,0,0,3\nb,7,0,4\nb,8,0,5\n", group="g")
+    assert [own.times.tolist() for own in records] == [[0, 1], [5, 7, 8]]
+    assert [own.rows.tolist() for own in records] == [[2, 0], [1, 3, 4]]
+    assert "Sorted" in notes
+
+
+@given(st.lists(st.integers(2, 60), min_size=1, max_size=8), st.floats(0, 0.9))
+def test_no_scored_row_is_a_training_row(sizes, fraction):
+    starts = np.cumsum([0, *sizes])
+    split = hold_out(
+        [record(first + np.arange(size)) for first, size in zip(starts, sizes, strict=False)], fraction
+    )
+    trained = {value for own in split.train for value in own.outputs[:, 0]}
+    scored = {
+        value for own, rows in zip(split.test, split.warmups, strict=True) for value in own.outputs[rows:, 0]
+    }
+    assert trained and not trained & scored
+    assert fraction or not scored
+
+
+@pytest.mark.parametrize(
+    ("outputs", "limits"),
+    [
+        (np.sin(0.1 * np.arange(400)).clip(None, 0.8), [-np.inf, 0.8]),
+        (np.sin(0.1 * np.arange(400)).clip(0, None), [0, np.inf]),
+        (np.sin(0.1 * np.arange(400)).round(2), [-np.inf, np.inf]),
+        (np.tile(1 - np.exp(-np.arange(100) / 5), 3).round(3), [-np.inf, np.inf]),
+        (np.r_[np.zeros(100), np.arange(100)], [-np.inf, np.inf]),
+    ],
+    ids=["ceiling", "floor", "rounded peaks", "steady state", "at rest"],
+)
+def test_only_an_output_that_runs_into_a_limit_saturates(outputs, limits):
+    assert find_units([record(outputs)], "scaled", True).limits == [limits]
+    assert np.isinf(find_units([record(outputs)], "scaled", False).limits).all()
+
+
+@pytest.mark.parametrize(
+    ("columns", "arguments", "words"),
+    [
+        ({"t": [0, 1, 2], "y": [1, 2, 4]}, [], ["Too few rows"]),
+        (WAVE | {"t": 0 * TIMES}, [], ["Too few rows", "data.time"]),
+        (WAVE | {"y": 0 * TIMES}, [], ["'y' is constant"]),
+        (WAVE | {"z": np.nan}, ["data.outputs=[y,z]"], ["'z' is empty"]),
+        (WAVE | {"u": np.nan}, ["data.inputs=[u]"], ["'u' has no value"]),
+        (WAVE | {"y": [*TIMES[:5], "oops", *TIMES[6:]]}, ["data.outputs=[y]"], ["oops", "line 7", "'y'"]),
+        (WAVE | {"t": TIMES % 6}, [], ["starts again", "line 8", "data.group"]),
+        (WAVE, ["data.outputs=[x]"], ["'x'", "y"]),
+        (WAVE, ["data.outputs=[y]", "data.inputs=[y]"], ["named twice"]),
+        (WAVE, ["data.dt=1"], ["not both"]),
+        (WAVE, ["data.time=null"], ["data.time", "data.dt"]),
+        (WAVE, ["data.hold=cubic"], ["data.inputs"]),
+        (WAVE, ["data.residuals=log"], ["positive", "line 2", "'y'"]),
+        (WAVE, ["field.nodes=4"], ["field.nodes"]),
+        (WAVE, ["model.neural_term=true"], ["your own"]),
+    ],
+)
+def test_a_mistake_is_named(refusal, saved, columns, arguments, words):
+    message = refusal(*saved(columns), *arguments)
+    assert all(word in message for word in words), message
