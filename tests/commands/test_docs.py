@@ -27,7 +27,11 @@ def run_line(line):
         return
     words = shlex.split(line, comments=True)[1:]
     is_capped = not any(word.startswith(UNCAPPED) for word in words)
-    assert main(words + ["trainer.max_steps=6"] * is_capped) == 0, line
+    try:
+        code = main(words + ["trainer.max_steps=6"] * is_capped)
+    except SystemExit as ending:  # after --help
+        code = ending.code
+    assert code == 0, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -25,11 +25,11 @@ def test_a_cosine_gets_a_hidden_state(run, saved):
     )
 
 
-@pytest.mark.parametrize(("optimizer", "bound"), [("gauss_newton", 0.05), ("adam", 0.4)])
-def test_the_cubic_spiral_does_not_collapse(run, saved, optimizer, bound):
+@pytest.mark.parametrize(("more", "bound"), [([], 0.05), (["optimizer=adam", "model.decay=1e-6"], 0.4)])
+def test_the_cubic_spiral_does_not_collapse(run, saved, more, bound):
     t, matrix = np.linspace(0, 5, 100), np.array([[-0.1, 2], [-2, -0.1]])
     x, y = odeint(lambda u, _: u**3 @ matrix, [2, 0], t).T
-    result = run(*saved({"t": t, "x": x, "y": y}), "model.latent=0", ONE, f"optimizer={optimizer}")
+    result = run(*saved({"t": t, "x": x, "y": y}), "model.latent=0", ONE, *more)
     assert share(result) < bound
     assert "better than a constant and a linear ODE" in result.metrics["verdict"]
 
@@ -67,7 +67,7 @@ def test_whole_records_are_simulated_from_their_first_row_and_dose(run, saved):
     result = run(
         *saved(pd.concat(records)), "data.group=subject", "data.inputs=[dose]", "model.latent=1", ONE
     )
-    assert share(result) < 0.1
+    assert result.metrics["test/rmse"] < 0.03  # the noise is 0.01
 
 
 def test_a_saturated_sensor_hides_nothing_from_the_fit(run, saved):

@@ -50,6 +50,20 @@ def frozen(field: nn.Module) -> Iterator[None]:
             weight.requires_grad_(True)
 
 
+def _doubt(inputs: np.ndarray, hidden: np.ndarray) -> float:
+    """How far to shrink the regression of records' first hidden states on their inputs: 1, or less where that
+    predicts each record clearly better from the others, as it does if a dose sets the state."""
+    count, inputs, hidden = len(inputs), inputs - inputs.mean(0), hidden - hidden.mean(0)
+
+    def left_out(doubt: float) -> float:
+        gram = inputs.T @ inputs + (4 * doubt + 1e-3) * np.eye(inputs.shape[1])
+        hat = inputs @ np.linalg.solve(gram, inputs.T) + 1 / count
+        return float(np.sum(((hidden - hat @ hidden) / (1 - hat.diagonal())[:, None]) ** 2))
+
+    best = min((0.1, 0.01, 0.001), key=left_out)
+    return best if 2 * left_out(best) < left_out(1) else 1.0
+
+
 class Trials:
     """Tracks to simulate, each from the state that its first `warmups` rows show."""
 
@@ -80,13 +94,17 @@ class Member(nn.Module):
         """From the fitted state at every row of `tracks`, whose outputs it misses by `variance`."""
         points = np.concatenate([states.cpu().numpy(), tracks.inputs], axis=1).astype(np.float64)
         outputs, spread = tracks.outputs.shape[1], np.atleast_2d(np.cov(points.T, ddof=0))
+        slack = np.full(len(spread), 1e-3)
         if whole_records and len(tracks.each) >= MANY_RECORDS:
             points = points[tracks.firsts]
-            spread = np.atleast_2d(np.cov(points.T)) + np.diag(spread.diagonal()) / len(points)
+            doubt = _doubt(points[:, self.width :], points[:, outputs : self.width])
+            spread = np.atleast_2d(np.cov(points.T))
+            spread += doubt * np.diag(spread.diagonal()) / len(points)
             # However alike the records begin, a new one's outputs are believed.
             spread[np.diag_indices(outputs)] += 1
-        slack = np.full(len(spread), 1e-3)
-        slack[self.width :] += 3 / len(points)
+        else:
+            doubt = 1.0
+        slack[self.width :] += 3 * doubt / len(points)
         precision = np.linalg.inv(spread + np.diag(slack * (1 + spread.diagonal())))
         root = np.linalg.cholesky(precision).T[: self.width] * max(variance, 1e-12) ** 0.5
         self.centre, self.root = states.new_tensor(points.mean(0)), states.new_tensor(root)

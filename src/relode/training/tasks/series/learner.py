@@ -20,7 +20,7 @@ from relode.training.tasks.series.linear import Linear, misfit
 SIZES = {"weight0": 1.5, "bias0": 2.0, "linear": 1.0}
 OTHER_SIZE, INPUT_SHARE = 0.7, 0.25
 # The most steps of a stage, and the steps within which its loss must fall by TOLERANCE.
-EFFORTS = {"gauss_newton": (40, 4), "lbfgs": (150, 25), "adam": (400, 100), "sgd": (400, 100)}
+EFFORTS = {"gauss_newton": (40, 4), "lbfgs": (150, 25), "adam": (1500, 300), "sgd": (400, 100)}
 TOLERANCE = 0.01
 STRENGTH = 0.3
 
@@ -137,4 +137,4 @@ class Learner:
         """Longer windows are more sensitive, and a physical parameter moves by a share of its size."""
         sizes = self.anchor[self.stiffness == 0].abs()
         share = min(float(sizes[sizes > 0].min()) * 5, 1) if (sizes > 0).any() else 1
-        return share * 0.03 / length**0.5
+        return share * 0.05 / length**0.5

@@ -186,4 +186,4 @@ class Examination:
 
 
 def _times(ratio: float) -> str:
-    return f"{ratio:,.0f} times" if ratio >= 100 else f"{ratio:.2g} times"
+    return f"{ratio:,.0f} times" if ratio >= 9.95 else f"{ratio:#.2g} times"

@@ -106,9 +106,8 @@ class Search:
             if isinstance(field.neural, MLPField):
                 start_network(field.neural, None)
             with frozen(field.neural or nn.Identity()):
-                return Learner(
-                    name, member, tracks, *start_equations(field, tracks, self.lengths[0], self.fixed)
-                )
+                start = start_equations(field, tracks, self.lengths[0], self.fixed)
+            return Learner(name, member, tracks, *start)
         if isinstance(field, MLPField) and (field.chain.linear or len(field.chain.sizes) == 2):
             linear = self.linear(tracks, size.latent)
             start_network(field, linear)
