@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
+from PIL import Image
 
+from relode.actions import train
 from relode.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -19,6 +22,28 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def unrendered(request, monkeypatch):
+    """Rendering takes most of a small run's time, so figures are saved as one pixel unless the test `renders`."""
+    if not request.node.get_closest_marker("renders"):
+        monkeypatch.setattr(
+            Figure, "savefig", lambda self, file, **_: Image.new("L", (1, 1)).save(file, "png")
+        )
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Runs do not even work out their figures."""
+    make_task = train.make_task
+
+    def made(settings):
+        task = make_task(settings)
+        task.figures = dict
+        return task
+
+    monkeypatch.setattr(train, "make_task", made)
 
 
 @pytest.fixture(scope="session")

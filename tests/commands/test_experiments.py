@@ -16,6 +16,7 @@ SMALL = {
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.renders
 def test_an_experiment_runs_and_draws(run, name):
     result = run(f"experiment={name}", *SMALL.get(name, ["trainer.max_steps=12", "data.points=64"]))
     figures = list((result.folder / "figures").iterdir())

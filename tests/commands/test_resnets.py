@@ -27,12 +27,6 @@ class Swirl(torch.nn.Module):
 """
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
-    for task in ("points.PointsTask", "cubic.CubicTask"):
-        monkeypatch.setattr(f"relode.training.tasks.{task}.figures", lambda self: {})
-
-
 def test_the_main_job_classifies_the_circle_and_shows_it(tmp_path):
     ran = subprocess.run([sys.executable, "-m", "relode"], cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0
@@ -51,7 +45,7 @@ def test_the_main_job_classifies_the_circle_and_shows_it(tmp_path):
 
 
 @pytest.mark.parametrize("field", ["layer", "mlp"])
-def test_every_gradient_mode_takes_the_same_steps(run, no_figures, field):
+def test_every_gradient_mode_takes_the_same_steps(run, undrawn, field):
     def weights(*more):
         result = run(f"field={field}", "data.points=20", "optimizer=sgd", "trainer.max_steps=2", *more)
         return torch.nn.utils.parameters_to_vector(relode.load(result.folder).parameters())
@@ -81,7 +75,7 @@ def test_every_gradient_mode_takes_the_same_steps(run, no_figures, field):
         "data=swiss_roll trainer.precision=32 backend=torch",
     ],
 )
-def test_training_lowers_the_loss(run, no_figures, choices):
+def test_training_lowers_the_loss(run, undrawn, choices):
     before, after = (run(*SMALL, *choices.split(), f"trainer.max_steps={steps}") for steps in (0, 30))
     assert after.metrics["train/loss"] < 0.8 * before.metrics["train/loss"]
 
@@ -91,14 +85,14 @@ def test_a_classical_network_has_no_ode_to_refine(run):
     assert metrics["test/accuracy"] > 0.95 and "refined/test/accuracy" not in metrics
 
 
-def test_long_steps_are_found_to_overfit_the_discretisation(run, no_figures):
+def test_long_steps_are_found_to_overfit_the_discretisation(run, undrawn):
     result = run("solver.steps=3", "field.horizon=12", "data.points=300")
     assert result.metrics["test/accuracy"] > result.metrics["refined/test/accuracy"] + 0.05
     assert "overfitted" in result.out
 
 
 @pytest.mark.parametrize("more", ["optimizer=gauss_newton", "gradient=adjoint"])
-def test_a_field_of_ones_own_trains_and_loads_only_on_trust(run, no_figures, tmp_path, more):
+def test_a_field_of_ones_own_trains_and_loads_only_on_trust(run, undrawn, tmp_path, more):
     (tmp_path / "swirl.py").write_text(OWN_FIELD)
     (tmp_path / "mine" / "field").mkdir(parents=True)
     (tmp_path / "mine" / "field" / "swirl.yaml").write_text("_target_: swirl.Swirl\nwidth: 4\ngain: 0.5")
@@ -120,7 +114,7 @@ def test_a_field_of_ones_own_trains_and_loads_only_on_trust(run, no_figures, tmp
     assert field.gain == 2 and (field.frozen == 1).all()
 
 
-def test_a_saved_run_starts_a_deeper_one_with_the_same_controls(run, refusal, no_figures):
+def test_a_saved_run_starts_a_deeper_one_with_the_same_controls(run, refusal, undrawn):
     shallow = run(*SMALL, "trainer.max_steps=5").folder
     deeper = run("data.points=60", f"model.start={shallow}", "field.nodes=4", "trainer.max_steps=0").folder
     points = torch.randn(20, 2)
@@ -129,7 +123,7 @@ def test_a_saved_run_starts_a_deeper_one_with_the_same_controls(run, refusal, no
     assert "Only depth may change" in refusal(f"model.start={shallow}", "field.width=5")
 
 
-def test_the_levels_show_in_tensorboard(run, no_figures):
+def test_the_levels_show_in_tensorboard(run, undrawn):
     folder = run("data.points=60", "solver.steps=8", "model.levels=3", "trainer.max_steps=6").folder
     steps = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("level/steps")
     assert [event.value for event in steps] == [2, 2, 4, 4, 8, 8]

@@ -81,6 +81,7 @@ def test_missing_and_unknown_cells_follow_the_stated_rule(run, frame):
     assert all(words in " ".join(notes.split()) for words in ("Missing cells", "'mauve'", "Check the units"))
 
 
+@pytest.mark.renders
 def test_names_stay_text_in_figures_and_predictions(run, frame):
     names = {"red": "$x^$", "green": "<b>", "blue": "=1+1"}
     frame.assign(y=frame.colour.map(names)).to_csv("data.csv", index=False)

@@ -23,6 +23,7 @@ def test_the_defaults_fit_the_spiral_and_validate_from_other_starts(run, monkeyp
     assert result.metrics["val/mse"] == pytest.approx(np.square(errors).mean(), rel=1e-3)
 
 
+@pytest.mark.renders
 def test_the_study_trains_three_arms_from_one_start(run):
     result = run("experiment=adjoint_study", "data.points=4", "data.end=0.2", "trainer.max_steps=6")
     metrics, figures = result.metrics, result.folder / "figures"

@@ -21,6 +21,7 @@ def misses(folder, function, x=X):
     return (relode.load(folder)(x) - function(x)).detach()
 
 
+@pytest.mark.renders
 def test_training_beats_the_hand_set_square_and_logs_what_is_alive(run):
     result = run("model=width3", "model.depth=4")
     assert misses(result.folder, torch.square).square().mean().sqrt() <= 0.45 * (16.0**-4 / 30) ** 0.5

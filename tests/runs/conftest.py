@@ -8,21 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from relode.actions import train
 from relode.training.descent import Descent
-
-
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Figures take most of a small run's time."""
-    make_task = train.make_task
-
-    def made(settings):
-        task = make_task(settings)
-        task.figures = dict
-        return task
-
-    monkeypatch.setattr(train, "make_task", made)
 
 
 @pytest.fixture

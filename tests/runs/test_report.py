@@ -91,6 +91,7 @@ def test_a_report_is_refused_with_a_reason(sweep, refusal):
 NAMES = ["$x^$", "<b>", "=1+1", "\x1b[31mred"]
 
 
+@pytest.mark.renders
 def test_names_stay_text_in_figures_the_terminal_the_page_and_csv(run, tmp_path):
     """Matplotlib would fail on `$x^$`, were it typeset."""
     values = np.random.default_rng(0).normal(size=(40, 4))

@@ -4,19 +4,12 @@ import pytest
 
 from relode.training.tasks.series import SeriesTask
 
-FIGURES = SeriesTask.figures
-
-
-@pytest.fixture(autouse=True)
-def no_figures(monkeypatch):
-    monkeypatch.setattr(SeriesTask, "figures", lambda self: {})
-
 
 @pytest.fixture
 def figures(monkeypatch):
     """The figures of the latest run."""
-    drawn = {}
-    monkeypatch.setattr(SeriesTask, "figures", lambda self: drawn.update(FIGURES(self)) or drawn)
+    drawn, draw = {}, SeriesTask.figures
+    monkeypatch.setattr(SeriesTask, "figures", lambda self: drawn.update(draw(self)) or drawn)
     return drawn
 
 

@@ -95,6 +95,7 @@ def test_divergence_of_every_member_fails_the_run(command, saved, lag):
     assert "optimizer.lr" in result.err
 
 
+@pytest.mark.renders
 def test_the_figures_show_the_band_the_split_and_names_as_text(run, saved, lag, figures):
     result = run(*saved(lag.rename(columns={"y": "$x^$"})), *LAG, "trainer.max_steps=6")
     assert {path.stem for path in (result.folder / "figures").iterdir()} == {
