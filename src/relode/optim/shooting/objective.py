@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from relode.optim.objective import Objective, assign, flatten, trainable
-from relode.optim.shooting.schur import Bordered
+from relode.optim.shooting.schur import Bordered, on_one_thread
 from relode.optim.shooting.windows import Solving, Windows
 
 # Jacobians of up to so many entries are kept, to correct each step for curvature.
@@ -98,6 +98,7 @@ class LocalModel:
 
     curvature = 1.0  # the damping is in the `units` of `Bordered.finish`
 
+    @on_one_thread
     def __init__(self, objective: Shooting) -> None:
         self.objective, windows, starts = objective, objective.windows, objective.starts
         self.count, self.unknowns = len(objective.springs), [starts, *objective.weights]
@@ -129,6 +130,7 @@ class LocalModel:
         is_finite = np.isfinite(self.units.sum() + self.gradient.sum())
         self.loss = residuals.squares().item() / windows.cells if is_finite else np.nan
 
+    @on_one_thread
     @np.errstate(all="ignore")
     def step(self, damping: float) -> tuple[Tensor, float]:
         shifts = damping * self.units

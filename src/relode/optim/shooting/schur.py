@@ -5,6 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy.linalg.lapack import dpbtrf, dpotrf, dpotrs, dtbtrs
+from threadpoolctl import ThreadpoolController
+
+# NumPy and SciPy each bring threads of their own, which spin between calls and take the cores from PyTorch's.
+on_one_thread = ThreadpoolController().select(prefix="libscipy_openblas").wrap(limits=1)
 
 
 class Factors(NamedTuple):
@@ -40,7 +44,9 @@ class Bordered:
         products = np.ascontiguousarray(jacobian[..., count:].swapaxes(1, 2)) @ jacobian
         self.diagonal[span] += products[..., count:]
         self.border[span] += products[..., :count]
-        self.corner += (flat.T @ flat)[:count, :count]
+        # NumPy's product halves the work by symmetry, and PyTorch's shares it among the threads.
+        rows = torch.from_numpy(flat) if torch.get_num_threads() > 2 else flat
+        self.corner += np.asarray(rows.T @ rows)[:count, :count]
 
     def add_gaps(self, links: np.ndarray, ends: np.ndarray) -> None:
         """The rows of links·(end − next start), where `ends` holds the derivatives of links·end."""
