@@ -179,3 +179,17 @@ def test_a_refused_write_leaves_nothing_behind(tmp_path):
         with pytest.raises(InputError, match=message):
             write_table(tmp_path / name, {"x": [1.0]})
     assert [entry.name for entry in tmp_path.iterdir()] == ["taken.csv"]
+
+
+def test_numbers_that_all_spell_dates_are_times_without_a_jump(column):
+    assert column("20240131", "20240201").times("x")[0].tolist() == [utc(2024, 1, 31), utc(2024, 2, 1)]
+    assert column("202312", "202401").times("x")[0].tolist() == [utc(2023, 12, 1), utc(2024, 1, 1)]
+    assert column("20240131", "20240132").times("x")[0].tolist() == [20240131, 20240132]
+    assert column("31012024", date_format="%d%m%Y").kind("x") == "date"
+
+
+def test_a_code_for_missing_gets_a_note_only_far_from_the_other_values(column):
+    for step, count in ((1, 1), (300, 0)):
+        table = column(*range(0, 6 * step, step), -999)
+        assert table.numbers("x")[-1] == -999
+        assert sum("line 8" in note for note in table.notes) == count

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,14 @@ _ORDERS = (
     *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%Y %m", "%m %Y"),
     *("%d %b %Y", "%d %b %y", "%b %d %Y", "%b %Y", "%b %y"),
 )
+
+_MONTH, _DAY = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
+_COMPACT = {
+    "%Y%m": _MONTH,
+    "%Y%m%d": _MONTH + _DAY,
+    "%Y%m%d%H%M": _MONTH + _DAY + r"[0-2]\d[0-5]\d",
+    "%Y%m%d%H%M%S": _MONTH + _DAY + r"[0-2]\d[0-5]\d[0-5]\d",
+}
 
 
 def _seconds(texts: list[str], pattern: str) -> np.ndarray:
@@ -49,6 +58,14 @@ def _midnights(column: Column, days: pa.Array, note: Callable[[str], None]) -> n
     return readings[best][codes]
 
 
+def fits_format(cells: pa.Array, pattern: str) -> bool:
+    """Whether the first cells are all written in this format."""
+    try:
+        return not np.isnan(_seconds(cells[:100].to_pylist(), pattern)).any()
+    except (ValueError, re.error):
+        return False
+
+
 def parse_with_format(column: Column, pattern: str) -> tuple[np.ndarray, bool] | None:
     """Seconds by the user's format; None for ISO dates that need none, as a workbook's do."""
     cells = column.tidied()
@@ -63,6 +80,17 @@ def parse_with_format(column: Column, pattern: str) -> tuple[np.ndarray, bool] |
     if re.search("%[YyGmbBdjcx]", pattern) or "%" not in pattern:
         return seconds, True
     return seconds - _seconds(["1900"], "%Y")[0], False
+
+
+def parse_compact(column: Column, note: Callable[[str], None]) -> tuple[np.ndarray, bool] | None:
+    """Seconds if every number spells a date, such as 20240131: as numbers, they would jump at each month."""
+    missing = matches(column.cells, MISSING)
+    for pattern, digits in _COMPACT.items():
+        if not missing.all() and (missing | matches(column.cells, digits + r"(?:\.0)?")).all():
+            note(f"Read the numbers in {column.title} as dates, {pattern}.")
+            whole = pc.replace_substring_regex(column.cells, r"\.0$", "")
+            return parse_with_format(replace(column, cells=whole), pattern)
+    return None
 
 
 def parse_moments(column: Column, note: Callable[[str], None]) -> tuple[np.ndarray, bool]:

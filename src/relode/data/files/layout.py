@@ -79,7 +79,9 @@ def is_saved_index(name: str, cells: pa.Array) -> bool:
     return len(np.unique(numbers)) == len(numbers) and bool(numbers.min() <= 1 or is_uneven)
 
 
-def arrange(grid: Grid, wanted: bool | None) -> tuple[list[str], list[tuple[pa.Array, np.ndarray]], Places]:
+def arrange(
+    grid: Grid, wanted: bool | None, keep_empty: bool
+) -> tuple[list[str], list[tuple[pa.Array, np.ndarray]], Places]:
     """The names as written (none without a header), the columns, and the places of their rows."""
     path = grid.places.path
     indices = np.flatnonzero(grid.reach)
@@ -105,6 +107,11 @@ def arrange(grid: Grid, wanted: bool | None) -> tuple[list[str], list[tuple[pa.A
         grid.notes.append(f"Named the {last}columns of {path.name} {shown(*names)}, after its comment.")
     if width == 1:
         rows = _with_gaps(grid, rows, int(indices[start - 1]) + 1 if start else 0)
+    elif keep_empty:
+        every = np.arange(int(indices[start - 1]) + 1 if start else 0, len(grid.length))
+        if len(empty := every[(grid.reach[every] == 0) & (grid.length[every] > 1)]):
+            grid.notes.append(f"Kept {len(empty)} row(s) of empty cells, from {grid.places(empty[0])}.")
+        rows = np.union1d(rows, empty)
     else:
         inner = np.arange(rows[0], rows[-1])
         if len(empty := inner[(grid.reach[inner] == 0) & (grid.length[inner] > 1)]):

@@ -10,6 +10,8 @@ from relode.data.files.cells import INFINITY, MISSING, PLAIN, Column, matches, n
 
 SET_DECIMAL = """Set 'data.decimal=","' for decimal commas, or data.decimal=. for decimal points."""
 _EITHER_WAY = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+# What loggers and archives write in place of a reading.
+_CODES = (-99, -99.9, -99.99, -999, -999.9, -999.25, -9999, -99999, -32768, 999, 999.9, 9999, 99999, 9.9e37)
 
 
 def to_floats(cells: pa.Array, wanted: np.ndarray) -> np.ndarray:
@@ -17,6 +19,15 @@ def to_floats(cells: pa.Array, wanted: np.ndarray) -> np.ndarray:
     values = np.full(len(cells), np.nan)
     values[wanted] = cells.filter(pa.array(wanted)).cast(pa.float64()).to_numpy()
     return values
+
+
+def suspect_codes(values: np.ndarray) -> np.ndarray:
+    """The rows that hold a usual code for a missing value, further from the other values than those spread."""
+    is_code = np.isin(values, _CODES)
+    others = values[~is_code & ~np.isnan(values)]
+    if not is_code.any() or len(others) < 5:
+        return np.zeros(0, int)
+    return np.flatnonzero(is_code & (np.abs(values - others.mean()) > 2 * np.ptp(others)))
 
 
 def _votes(cells: pa.Array, stored: np.ndarray) -> tuple[int, int]:

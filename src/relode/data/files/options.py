@@ -11,13 +11,17 @@ MAX_CELLS = 25_000_000
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read a table. None means found from the file, or refused where the file does not tell."""
+    """How to read a table. None means found from the file, or refused where the file does not tell.
+
+    `keep_empty` keeps rows of empty cells, for readers to whom a row's position matters.
+    """
 
     header: bool | None = None
     decimal: str | None = None
     date_format: str | None = None
     sheet: str | int | None = None
     encoding: str = "utf-8-sig"
+    keep_empty: bool = False
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):

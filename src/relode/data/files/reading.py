@@ -92,7 +92,7 @@ def read_table(path: str | Path, options: ReadOptions = ReadOptions()) -> Table:
             written, columns, places = _read_parquet(path)
         else:
             grid = read_text(path, options) if is_text else read_workbook(path, options.sheet)
-            written, columns, places = arrange(grid, options.header)
+            written, columns, places = arrange(grid, options.header, options.keep_empty)
             notes = grid.notes
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None

@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 
 from relode.data.files.cells import MISSING, MOMENT, NUMERIC, Column, Places, matches
-from relode.data.files.dates import parse_moments, parse_with_format
+from relode.data.files.dates import fits_format, parse_compact, parse_moments, parse_with_format
 from relode.data.files.labels import fold, parse_labels
-from relode.data.files.numeric import file_decimal, parse_numbers
+from relode.data.files.numeric import file_decimal, parse_numbers, suspect_codes
 from relode.data.files.options import ReadOptions
 from relode.errors import InputError, suggest
 
@@ -36,6 +36,9 @@ class Table:
     def where(self, index: int) -> str:
         """The place of a data row, as in "line 17 of pelts.csv"."""
         return self._places(index)
+
+    def rename(self, names: list[str]) -> None:
+        self.names, self._columns = names, dict(zip(names, self._columns.values(), strict=True))
 
     def has(self, column: str) -> bool:
         """Whether a column has this name."""
@@ -66,18 +69,34 @@ class Table:
         present = ~matches(cells, MISSING)
         if not present.any():
             return "empty"
+        if "%d" in (pattern := self._options.date_format or "") and fits_format(
+            cells.filter(present), pattern
+        ):
+            return "date"
         if 2 * matches(cells, NUMERIC).sum() > present.sum():
             return "number"
         return "date" if 2 * (matches(cells, MOMENT) & present).sum() > present.sum() else "text"
 
     def numbers(self, column: str | int) -> np.ndarray:
         """The column as float64, NaN where missing. Any other cell that is no finite number is refused."""
-        return parse_numbers(
+        values = parse_numbers(
             self._column(column),
             self._options.decimal,
             lambda: file_decimal(self._columns.values()),
             self._note,
         )
+        if len(coded := suspect_codes(values)):
+            self._note(
+                f"{len(coded)} cell(s) of '{self.find(column)}', first in {self.where(coded[0])}, hold "
+                f"{values[coded[0]]:g}, far from all others. If that stands for a missing value, empty them."
+            )
+        return values
+
+    def signal(self, column: str | int) -> np.ndarray:
+        """As `numbers`, but a column of true and false, on and off, or yes and no is 1 and 0."""
+        cells = self._column(column).cells
+        on, off, missing = (matches(cells, words) for words in ("true|on|yes", "false|off|no", MISSING))
+        return np.where(missing, np.nan, on) if (on | off | missing).all() else self.numbers(column)
 
     def labels(self, column: str | int) -> list[str | None]:
         """The column as labels, None where missing; equal labels get their most frequent spelling."""
@@ -86,13 +105,13 @@ class Table:
     def times(self, column: str | int) -> tuple[np.ndarray, bool]:
         """Times, NaN where missing, and whether they are dates, which become seconds since 1970 UTC.
 
-        Numbers stay as they are, and clock times become seconds.
+        Numbers stay as they are unless all spell dates (20240131), and clock times become seconds.
         """
         pattern = self._options.date_format
         if pattern and (parsed := parse_with_format(self._column(column), pattern)):
             return parsed
         if self.kind(column) in ("number", "empty"):
-            return self.numbers(column), False
+            return parse_compact(self._column(column), self._note) or (self.numbers(column), False)
         return parse_moments(self._column(column), self._note)
 
     def text(self, column: str | int) -> list[str]:
