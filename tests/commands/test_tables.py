@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -118,3 +120,14 @@ def test_predict_names_a_missing_column_and_spares_its_input(run, refusal, frame
     for output in ("./new.csv", "data.csv"):
         assert "would write over" in refusal(*predict, f"output={output}")
     assert list(pd.read_csv("new.csv")) == ["x"]
+
+
+def test_a_new_file_without_header_or_target_keeps_its_rows(run, refusal, frame):
+    frame["rooms"] = frame.colour.map({"red": "1", "green": "2", "blue": "3+"})
+    frame[["y", "x", "rooms"]].to_csv("data.csv", index=False, header=False)
+    folder = run(*QUICK, "data.target=0").folder
+    Path("new.csv").write_text("0,2\n,\n1,3+\n")
+    run("action=predict", f"run={folder}", "input=new.csv", "output=out.csv")
+    assert pd.read_csv("out.csv")["0"][::2].tolist() == pytest.approx([1040, 1010], abs=5)
+    frame.assign(x=frame.x + 1e9).to_csv("data.csv", index=False)
+    assert "'x' varies too little" in refusal(*QUICK, "trainer.precision=32")

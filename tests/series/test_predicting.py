@@ -42,6 +42,23 @@ def test_only_the_warm_up_is_read_and_rows_keep_their_order(run, folder, lag):
     assert found.y.to_numpy() == pytest.approx(lag.y[::-1], abs=2e-3)
     assert "not a forecast" in predicted(run, folder, lag)[1]
     assert "untested" in predicted(run, folder, lag.assign(u=5 * lag.u), "warmup=10")[1]
+    assert "Check the units" in predicted(run, folder, lag.assign(y=1e3 * lag.y), "warmup=3")[1]
+    holed = lag.assign(y=lag.y.where((lag.index != 2) & (lag.index < 100)))
+    assert "100 row(s) are warm-up" in predicted(run, folder, holed)[1]
+
+
+def test_with_dt_a_row_of_empty_cells_takes_its_step(run, saved):
+    t = 0.3 * np.arange(60)
+    circle = pd.DataFrame({"a": np.cos(t), "b": np.sin(t)})
+    holed = circle.copy()
+    holed.iloc[[7, 8, 20, *range(50, 60)]] = np.nan
+    folder = run(*saved(holed)[:2], "data.dt=0.3", "model.latent=0", "trainer.max_steps=12").folder
+    assert predicted(run, folder, holed)[0].to_numpy() == pytest.approx(circle.to_numpy(), abs=1e-2)
+    model = relode.load(folder)
+    found = model.simulate(pd.to_timedelta(t, "s"), circle[["b", "a"]][:3]).outputs
+    assert found == pytest.approx(circle.to_numpy(), abs=1e-2)
+    with pytest.raises(relode.InputError, match="dates"):
+        model.simulate(pd.date_range("2024", periods=3, tz="UTC"), circle[:3])
 
 
 def test_what_cannot_be_simulated_is_refused(refusal, folder, lag):

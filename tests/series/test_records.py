@@ -93,3 +93,23 @@ def test_only_an_output_that_runs_into_a_limit_saturates(outputs, limits):
 def test_a_mistake_is_named(refusal, saved, columns, arguments, words):
     message = refusal(*saved(columns), *arguments)
     assert all(word in message for word in words), message
+
+
+def test_a_clock_passes_midnight_and_a_switch_is_an_input(tmp_path):
+    (only,), _ = read(tmp_path, "t,u,y\n23:59:00,on,1\n23:59:30,OFF,2\n00:00:10,on,3\n")
+    assert np.diff(only.times).tolist() == [30, 40]
+    assert only.outputs[:, 0].tolist() == [1, 2, 3] and only.inputs[:, 0].tolist() == [1, 0, 1]
+
+
+def test_interleaved_records_without_a_group_get_a_note(tmp_path):
+    assert "data.group" in read(tmp_path, "t,u,y\n" + "0,0,1\n" * 3 + "1,0,2\n" * 3)[1]
+
+
+def test_files_of_one_name_stay_apart_and_none_is_read_twice(run, refusal, tmp_path, lag, figures):
+    for index, name in enumerate("abc"):
+        (tmp_path / name).mkdir()
+        lag[40 * index :][:40].to_csv(f"{name}/log.csv", index=False)
+    common = ["data=series", "data.time=t", "data.inputs=[u]", "model.latent=0", "trainer.max_steps=2"]
+    run(*common, "data.path=[a/log.csv,b/log.csv,c/log.csv]")
+    assert sorted(axes.get_title() for axes in figures["fit"].axes) == ["a/log.csv", "b/log.csv", "c/log.csv"]
+    assert "twice" in refusal(*common, "data.path=[a/log.csv,b/../a/log.csv]")

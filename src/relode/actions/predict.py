@@ -8,8 +8,12 @@ import torch
 from relode.actions.terminal import show_notes
 from relode.config.reading import read_settings
 from relode.config.settings import Settings
+from relode.data.files import ReadOptions, Table, read_table
 from relode.errors import InputError
 from relode.training.checkpoints import read_model
+
+# A value this many deviations from its training mean is probably in other units.
+FAR = 20
 
 
 def predict(settings: Settings) -> None:
@@ -24,6 +28,14 @@ def predict(settings: Settings) -> None:
     with torch.no_grad():
         show_notes(resolve_name(f"relode.actions.predict_{model.kind}:predict")(model, settings, stored))
     print(f"Predictions are in {settings.output}")
+
+
+def read_input(settings: Settings, stored: Settings, keep_empty: bool) -> Table:
+    """With the training file's way of writing dates, and its lack of a header, unless the command says otherwise."""
+    options = stored.data.given("date_format") | ({"header": False} if stored.data.header is False else {})
+    return read_table(
+        str(settings.input), ReadOptions(**options | settings.data.reading(), keep_empty=keep_empty)
+    )
 
 
 def check_output(output: Path, sources: list[Path]) -> None:

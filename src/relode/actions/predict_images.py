@@ -15,6 +15,9 @@ def predict(model: ImagePredictor, settings: Settings, stored: Settings) -> list
         raise InputError(f"data.{key} does not apply to pictures.")
     images = read_images(str(settings.input), labelled=False)
     pixels = torch.from_numpy(images.pixels)
+    if pixels.shape[1] == 1 and model.channels == 3:
+        pixels = pixels.expand(-1, 3, -1, -1)
+        images.notes.append("Read the grey picture(s) as colour, like those in training.")
     if model.network.per_pixel:
         write_masks(
             str(settings.output), model.in_chunks(pixels).argmax(1).numpy(), model.classes or [], images.names

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from relode.actions.predict import FAR, read_input
 from relode.config.settings import Settings
-from relode.data.files import ReadOptions, Table, read_table, write_table
+from relode.data.files import Table, write_table
 from relode.data.series import Columns, Record, read_records
 from relode.errors import InputError
 from relode.models.series import SeriesModel
@@ -14,7 +15,7 @@ from relode.models.series_state import Trials
 
 
 def predict(model: SeriesModel, settings: Settings, stored: Settings) -> list[str]:
-    table, notes = _read(settings, stored), list[str]()
+    table, notes = read_input(settings, stored, keep_empty=stored.data.dt is not None), list[str]()
     columns = Columns(**{field.name: model.facts[field.name] for field in dataclasses.fields(Columns)})
     if columns.group is not None and not table.has(columns.group):
         notes.append(f"{table.path.name} has no column '{columns.group}', so it is taken as one record.")
@@ -38,27 +39,27 @@ def predict(model: SeriesModel, settings: Settings, stored: Settings) -> list[st
                 label += "_"
             result[label] = std
     write_table(str(settings.output), result)
-    if settings.warmup is None and all(rows == len(own) for rows, own in zip(warmups, records, strict=True)):
+    if free := sum(map(len, records)) - sum(warmups):
         notes.append(
-            "Every row has outputs, so all were warm-up: these are fitted values, not a forecast. Add warmup=ROWS "
-            "to simulate the later rows freely."
+            f"{sum(warmups):,} row(s) are warm-up, with fitted values; {free:,} are simulated freely."
         )
+    else:
+        notes.append(
+            "All rows were warm-up: these are fitted values, not a forecast. Set warmup=ROWS to fewer, or add rows "
+            "with empty outputs."
+        )
+    known = np.concatenate([track.outputs[:rows] for track, rows in zip(tracks, warmups, strict=True)])
+    notes += [
+        f"In the warm-up, '{name}' lies over {FAR} deviations from its training mean. Check the units."
+        for name, is_far in zip(model.outputs, (np.abs(known) > FAR).any(0), strict=True)
+        if is_far
+    ]
     return notes + _extrapolations(model, records)
 
 
-def _read(settings: Settings, stored: Settings) -> Table:
-    """With the training file's way of writing dates, and its lack of a header, unless the command says otherwise."""
-    options = stored.data.given("date_format") | ({"header": False} if stored.data.header is False else {})
-    return read_table(str(settings.input), ReadOptions(**options | settings.data.reading()))
-
-
 def _warmup(record: Record, wanted: int | None, table: Table) -> int:
-    """By default, up to the end of the first run of rows that have outputs."""
-    measured = record.measured
-    if wanted is None and len(measured):
-        breaks = np.flatnonzero(np.diff(measured) > 1)
-        return int(measured[breaks[0] if len(breaks) else -1]) + 1
-    measured = measured[measured < (wanted or 0)]
+    """By default, up to the last row that has an output: a lost reading does not end it."""
+    measured = record[:wanted].measured
     if not len(measured):
         raise InputError(
             f"The warm-up of {record.name}, from {table.where(record.rows[0])}, holds no output, so the state is "

@@ -5,18 +5,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from relode.actions.predict import FAR, read_input
 from relode.config.settings import Settings
-from relode.data.files import ReadOptions, read_table, write_table
+from relode.data.files import write_table
 from relode.data.table import read_inputs
 from relode.errors import InputError
 from relode.models.predictors import Predictor, TablePredictor
 
-# An input this many deviations from its training mean is probably in other units.
-FAR = 20
-
 
 def predict(model: TablePredictor, settings: Settings, stored: Settings) -> list[str]:
-    table, notes = read_table(str(settings.input), ReadOptions(**settings.data.reading())), []  # type: ignore[var-annotated]
+    table, notes = read_input(settings, stored, keep_empty=True), list[str]()
+    is_numbered = all(name.isdigit() for name in model.inputs)
+    if is_numbered and not table.has_header and len(table.names) == len(model.inputs):
+        # Without the target's column, the inputs' positions have shifted.
+        table.rename(sorted(model.inputs, key=int))
     inputs = torch.from_numpy(read_inputs(table, model.inputs, model.categories, model.dates, notes))
     if len(far := np.flatnonzero(model.scaled(inputs).abs().amax(1) > FAR)):
         notes.append(

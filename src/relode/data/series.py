@@ -9,6 +9,8 @@ from relode.config.settings import DataSettings
 from relode.data.files import Table
 from relode.errors import InputError
 
+DAY = 86400
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -82,10 +84,13 @@ def read_records(
             for name in columns.outputs
         ]
     )
-    inputs = np.array([table.numbers(name) for name in columns.inputs]).reshape(-1, len(table)).T
+    inputs = np.array([table.signal(name) for name in columns.inputs]).reshape(-1, len(table)).T
     times = _times(table, columns, notes)
+    is_clock = columns.time is not None and not columns.dated and table.kind(columns.time) == "date"
     records = []
     for name, rows in _groups(table, columns.group, ~np.isnan(times)):
+        if is_clock:
+            _pass_midnight(table, rows, times, notes)
         if columns.dt is None:
             rows = _ordered(table, rows, times, notes)
         own = times[rows] if columns.dt is None else columns.dt * np.arange(len(rows))
@@ -102,6 +107,11 @@ def read_records(
                 f"The input '{column}' is missing in {len(missing)} rows, first in {table.where(missing[0])}. "
                 f"There it {how}; before its first value it is taken to be that."
             )
+    if columns.group is None and 2 * len(np.unique(records[0].times)) < len(records[0]):
+        notes.append(
+            f"Most times in {table.path.name} repeat, and their rows are taken to measure one state. If they "
+            "belong to several records, train with data.group=COLUMN."
+        )
     notes += table.notes
     return records
 
@@ -136,6 +146,18 @@ def _groups(table: Table, group: str | None, usable: np.ndarray) -> list[tuple[s
     return [(f"{group} {label}", np.array(own)) for label, own in members.items()]
 
 
+def _pass_midnight(table: Table, rows: np.ndarray, times: np.ndarray, notes: list[str]) -> None:
+    """A clock that only ever falls by more than half a day has passed midnight each time."""
+    gaps = np.diff(times[rows])
+    falls = gaps < -DAY / 2
+    if falls.any() and (gaps[~falls] >= 0).all() and times[rows].max() <= DAY:
+        times[rows[1:]] += DAY * falls.cumsum()
+        if not any(note.startswith("Took the clock") for note in notes):
+            notes.append(
+                f"Took the clock to pass midnight, first in {table.where(rows[falls.argmax() + 1])}."
+            )
+
+
 def _ordered(table: Table, rows: np.ndarray, times: np.ndarray, notes: list[str]) -> np.ndarray:
     """Rows out of order are sorted, unless they look like several records one after the other."""
     gaps = np.diff(times[rows])
@@ -150,8 +172,8 @@ def _ordered(table: Table, rows: np.ndarray, times: np.ndarray, notes: list[str]
         begins, ends = times[rows[starts]], times[rows[np.r_[falls, -1]]]
         if (ends - begins > span / 4).sum() > 1 and (ends - begins).sum() > 1.2 * span:
             raise InputError(
-                f"The time starts again in {where}. If the file holds several records, name the column that "
-                "tells them apart with data.group=COLUMN; otherwise sort the rows by time."
+                f"The time starts again in {where}. If the file holds several records, train with the column that "
+                "tells them apart as data.group=COLUMN; otherwise sort the rows by time."
             )
     if not any(note.startswith("Sorted") for note in notes):
         notes.append(f"Sorted the rows by time, which first falls in {where}.")

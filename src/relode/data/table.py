@@ -1,6 +1,7 @@
 """A user's table as numbers: which columns take part, what they hold, and the codes of their categories."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from relode.data.files import Table, label_key
+from relode.data.files.cells import is_word
 from relode.errors import InputError
 
 MOST_CATEGORIES = 1000
@@ -104,7 +106,7 @@ def choose_columns(
     columns = Columns([], [], [], [])
     for name in names:
         kind, levels = table.kind(name), None
-        if kind == "text":
+        if kind == "text" or (kind == "number" and _is_mixed(table, name, notes)):
             labels = table.labels(name)
             levels = _ordered([labels[row] for row in training])
         values = _values(table, name, levels, kind == "date")[training]
@@ -120,6 +122,17 @@ def choose_columns(
     if not columns.inputs:
         raise InputError(f"{table.path.name} has no usable column beside the target. {' '.join(notes[-3:])}")
     return columns
+
+
+def _is_mixed(table: Table, name: str, notes: list[str]) -> bool:
+    """Whether a few numbers stand beside words that repeat, as in 1, 2 and 3+. A spoilt cell stands alone."""
+    counts = Counter(table.text(name))
+    if len(counts) > MOST_NUMBERED_CLASSES:
+        return False
+    words = [label for label in counts if is_word(label)]
+    if is_mixed := bool(words) and all(counts[word] > 2 for word in words):
+        notes.append(f"Took '{name}' for categories, since it holds '{words[0]}' beside numbers.")
+    return is_mixed
 
 
 def _uselessness(name: str, values: np.ndarray, levels: list[str] | None, chosen: bool) -> str | None:

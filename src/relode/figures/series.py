@@ -11,6 +11,7 @@ from relode.figures.style import colour, legend, panels, plain
 
 MOST_POINTS, MOST_PANELS = 3000, 12
 DATA = "0.25"
+UNITS = ((" days", 86400), (" h", 3600), (" min", 60), (" s", 1))
 
 
 class Trace(NamedTuple):
@@ -64,6 +65,8 @@ def _over_time(
                     panel.axvline(times[0], color="0.5", linestyle="--", linewidth=1, label="split")
             if dated:
                 panel.xaxis.set_major_formatter(ConciseDateFormatter(panel.xaxis.get_major_locator()))
+            else:
+                panel.locator_params("x", steps=[1, 2, 5, 10])
             panel.set_xlabel(plain(time))
             if len(records) > 1:
                 panel.set_title(plain(name), fontsize="medium")
@@ -111,12 +114,14 @@ def residual_figure(traces: Sequence[Trace], outputs: Sequence[str], time: str, 
     return _over_time(traces, outputs, time, dated, draw)
 
 
-def phase_figure(traces: Sequence[Trace], outputs: Sequence[str], delay: float) -> Figure:
+def phase_figure(traces: Sequence[Trace], outputs: Sequence[str], delay: float, dated: bool) -> Figure:
     """The first two outputs against each other; a single one against itself about `delay` later."""
     figure, (panel,) = panels(size=(6.4, 5.4))
     shown = [trace for own in _shown(traces, 1).values() for trace in own]
     gaps = np.concatenate([np.diff(trace.times) for trace in shown])
-    delay = float(f"{max(delay, np.median(gaps) if len(gaps) else 0):.2g}")
+    delay = max(delay, np.median(gaps) if len(gaps) else 0)
+    unit, seconds = next((own for own in UNITS if own[1] <= delay), UNITS[-1]) if dated else ("", 1)
+    delay = seconds * float(f"{delay / seconds:.2g}")
 
     def plane(times: np.ndarray, values: np.ndarray) -> np.ndarray:
         if len(outputs) > 1:
@@ -137,6 +142,8 @@ def phase_figure(traces: Sequence[Trace], outputs: Sequence[str], delay: float) 
         )
         panel.plot(*plane(few.times, few.simulated), linewidth=size / 3, **trace.style)
     panel.set_xlabel(plain(outputs[0]))
-    panel.set_ylabel(plain(outputs[1]) if len(outputs) > 1 else f"{plain(outputs[0])}, {delay:g} later")
+    panel.set_ylabel(
+        plain(outputs[1]) if len(outputs) > 1 else f"{plain(outputs[0])}, {delay / seconds:g}{unit} later"
+    )
     legend(figure, columns=2)
     return figure

@@ -1,11 +1,13 @@
 """An ensemble of ODEs for measured series, in the data's own units."""
 
 import dataclasses
+import datetime
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -81,15 +83,13 @@ class SeriesModel(Model):
         """Estimate the state from the first rows of one record, and simulate the others freely.
 
         Args:
-            times: (rows,), never falling. Dates may be numpy's datetime64.
-            outputs: (rows or fewer, outputs), measured at the first times; NaN where missing.
+            times: (rows,), never falling. Dates and durations count in seconds.
+            outputs: (rows or fewer, outputs), measured at the first times; NaN where missing. A DataFrame's
+                columns go by name, here and in `inputs`.
             inputs: (rows, inputs), if the model has any.
             warmup: how many rows of `outputs` to use; by default all.
         """
-        moments = np.asarray(times.cpu() if isinstance(times, Tensor) else times)
-        if moments.dtype.kind == "M":
-            moments = (moments - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-        moments = _columns("times", moments, ["time"])[:, 0]
+        moments = _columns("times", _seconds(times, self.facts.get("dated", True)), ["time"])[:, 0]
         if not len(moments) or not np.isfinite(moments).all() or (np.diff(moments) < 0).any():
             raise InputError("times must be finite and must never fall. Sort the rows.")
         driving = _columns("inputs", np.empty((len(moments), 0)) if inputs is None else inputs, self.inputs)
@@ -156,7 +156,22 @@ class SeriesModel(Model):
         return Numerics(fixed, backend=self.numerics.backend)
 
 
+def _seconds(times: Any, dated: bool) -> np.ndarray:
+    moments = np.asarray(times.numpy(force=True) if isinstance(times, Tensor) else times)
+    if moments.dtype.kind == "O" and moments.size and isinstance(moments.flat[0], datetime.date):
+        moments = pd.to_datetime(moments.ravel(), utc=True).tz_localize(None).to_numpy()
+    if moments.dtype.kind == "M":
+        if not dated:
+            raise InputError("times are dates, but those of the training data are numbers. Give them alike.")
+        moments = moments - np.datetime64(0, "s")
+    return moments / np.timedelta64(1, "s") if moments.dtype.kind == "m" else moments
+
+
 def _columns(what: str, values: Any, names: Sequence[str]) -> np.ndarray:
+    if isinstance(values, pd.DataFrame) and set(names) <= set(values.columns):
+        values = values[list(names)]
+    elif isinstance(values, pd.DataFrame) and len(names) > 1 and values.columns.inferred_type == "string":
+        raise InputError(f"{what} must have the columns {list(names)}, not {list(values.columns)}.")
     try:
         array = np.array(values.numpy(force=True) if isinstance(values, Tensor) else values, dtype=np.float64)
     except (TypeError, ValueError):

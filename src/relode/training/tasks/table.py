@@ -51,6 +51,8 @@ class TableTask(SupervisedTask):
         samples = Samples(
             read_inputs(table, columns.inputs, categories, columns.dates, self.notes)[rows], values
         )
+        if self.dtype == torch.float32:
+            _check_resolved([*columns.inputs, *targets.names], np.column_stack(samples))
         self.notes[:0] = table.notes
         self.parts = np.full(len(table), "unused", dtype=object)
         self.parts[rows] = np.where(is_test, "test", "train")
@@ -96,6 +98,16 @@ class TableTask(SupervisedTask):
 
     def tables(self) -> dict[str, dict[str, Any]]:
         return {"split.csv": {"row": np.arange(len(self.parts)), "part": self.parts}}
+
+
+def _check_resolved(names: list[str], matrix: np.ndarray) -> None:
+    """Values are rounded before they are scaled, so a large offset can swallow what varies."""
+    for name, values in zip(names, matrix.T, strict=True):
+        if 0 < np.nanstd(values) < 100 * np.finfo(np.float32).eps * np.nanmax(np.abs(values)):
+            raise InputError(
+                f"'{name}' varies too little beside its size for trainer.precision=32. Subtract its offset, or "
+                "use trainer.precision=64."
+            )
 
 
 def _preset(rows: int, features: int, outputs: int) -> Preset:

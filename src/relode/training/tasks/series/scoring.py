@@ -99,7 +99,7 @@ class Examination:
         if "model" not in errors:
             return "The model is not to be trusted: it diverges when it simulates the held-out rows."
         against = {
-            name: errors["model"] / max(errors[name], 1e-12)
+            name: max(errors["model"], 1e-12) / max(errors[name], 1e-12)
             for name in ("constant", "linear")
             if name in errors
         }
@@ -145,12 +145,16 @@ class Examination:
                 traces.append(
                     Trace(owner.name, part == "test", times, data[rows], simulation.outputs[rows], band)
                 )
+        warmups = zip(self.split.test, self.split.warmups, strict=True) if self.split.whole else ()
+        for record, count in reversed(list(warmups)):
+            early, unknown = record[:count], np.full((count, len(model.outputs)), np.nan)
+            traces.insert(0, Trace(record.name, True, early.times, early.outputs, unknown, unknown))
         columns = self.blueprint.columns
         clock = (columns.time or "time", columns.dated)
         return {
             "fit": fit_figure(traces, model.outputs, *clock),
             "residuals": residual_figure(traces, model.outputs, *clock),
-            "phase_portrait": phase_figure(traces, model.outputs, self.blueprint.units.time),
+            "phase_portrait": phase_figure(traces, model.outputs, units.time, columns.dated),
         }
 
     def _finer(self, key: str) -> Metrics:
@@ -186,4 +190,6 @@ class Examination:
 
 
 def _times(ratio: float) -> str:
+    if ratio >= 1e6:
+        return "over a million times"
     return f"{ratio:,.0f} times" if ratio >= 9.95 else f"{ratio:#.2g} times"

@@ -1,5 +1,6 @@
 """data=series: read the records, choose and train an ensemble, and judge it."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -120,17 +121,17 @@ class SeriesTask(Task):
 
     def _read(self) -> tuple[Columns, list[Record]]:
         data, columns, records = self.settings.data, None, []
-        for path in data.path or ():
-            table = read_table(path, ReadOptions(**data.reading()))
+        paths = [Path(path).expanduser().resolve() for path in data.path or ()]
+        if twice := [path for path in paths if paths.count(path) > 1]:
+            raise InputError(f"data.path names {twice[0]} twice. Name each file once.")
+        for given, path in zip(data.path or (), paths, strict=True):
+            table = read_table(given, ReadOptions(**data.reading(), keep_empty=data.dt is not None))
+            file = os.path.relpath(path, os.path.commonpath(paths))
             columns = columns or choose_columns(table, data, self.notes)
             if data.residuals == "log":
                 check_positive(table, columns)
             for record in read_records(table, columns, data.hold or "zoh", self.notes):
-                name = (
-                    f"{table.path.name}, {record.name}"
-                    if columns.group and len(data.path or ()) > 1
-                    else record.name
-                )
+                name = record.name if len(paths) == 1 else f"{file}, {record.name}" if columns.group else file
                 self.identify(record.times, record.outputs, record.inputs)
                 records.append(replace(record, name=name))
         assert columns is not None
