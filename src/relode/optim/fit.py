@@ -55,7 +55,7 @@ class Fit(Objective):
     def share(self, rank: int, size: int) -> Tensor:
         """One of `size` terms whose sum is the loss: every `size`-th sample's, and for rank 0 the penalty."""
         inputs, targets = self.inputs[rank::size], self.targets[rank::size]
-        loss = self.penalty.value() if self.penalty.active and rank == 0 else inputs.new_zeros(())
+        loss = inputs.new_zeros(()) + (self.penalty.value() if self.penalty.active and rank == 0 else 0)
         if len(inputs):
             loss = loss + self.criterion(self.network(inputs), targets) * (len(inputs) / len(self.inputs))
         return loss
