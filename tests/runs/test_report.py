@@ -51,6 +51,15 @@ def sweep(tmp_path):
     return tmp_path / "sweep"
 
 
+def test_what_varied_unseen_is_named(tmp_path, run):
+    write_run(tmp_path / "s/0", ["gradient=direct"], {"optimizer": "gauss_newton", "val/accuracy": 0.9})
+    write_run(tmp_path / "s/1", ["gradient=adjoint"], {"optimizer": "adam", "val/rmse": 0.125})
+    write_run(tmp_path / "s/2", ["action=gradcheck"], {"gradcheck/passed": False})
+    out = run("action=report", "run=s", "output=s.csv").out
+    for part in ("gauss_newton in run 0; adam in run 1", "not passed in run 2", "0.125"):
+        assert part in out
+
+
 def test_the_terminal_the_tables_and_the_page_agree(sweep, run):
     out = run("action=report", "run=sweep").out
     page = Page(sweep / "report/report.html")

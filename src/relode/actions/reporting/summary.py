@@ -75,11 +75,18 @@ class Summary:
         self.metric = self._first([metric, plan.get("metric"), *DECISIVE])
         direction = plan.get("direction") if self.metric == plan.get("metric") else None
         self.is_maximised = direction == "maximize" if direction else is_maximised(self.metric or "")
-        self.shown = [key for key in dict.fromkeys([self.metric, *map(self._first, BESIDE)]) if key]
+        # Runs of different tasks may have no score in common.
+        usual = [next(filter(run.metrics.__contains__, DECISIVE), None) for run in self.finished]
+        others = [
+            key for key, run in zip(usual, self.finished, strict=True) if self.metric not in run.metrics
+        ]
+        shown = dict.fromkeys([self.metric, *others, *map(self._first, BESIDE)])
+        self.shown = [key for key in shown if key in self.numbers]
         self.notes = self._notes(metric or plan.get("metric"))
         settings = [run.settings for run in runs]
         keys = dict.fromkeys(key for own in settings for key in own if key != "seed")
         self.varied = [key for key in keys if len({own.get(key) for own in settings}) > 1]
+        self.notes += self._unequal_optimizers()
         groups: dict[tuple[str, ...], list[Run]] = {}
         for run, own in zip(runs, settings, strict=True):
             groups.setdefault(tuple(own.get(key, UNSET) for key in self.varied), []).append(run)
@@ -134,12 +141,28 @@ class Summary:
             notes.append(f"These runs have no metric '{named}'.")
         if named == self.metric and "test/" in str(named) and len(self.runs) > 1:
             notes.append(f"The best run was chosen on {named}, so that score flatters it.")
-        if warned := [
-            run.name for run in self.finished if any(key.endswith("warning") for key in run.metrics)
-        ]:
-            names = ", ".join(warned[:12]) + ", …" * (len(warned) > 12)
-            notes.append(f"There are warnings in the metrics.json of run{'s' * (len(warned) > 1)} {names}.")
+        if warned := [run for run in self.finished if any(key.endswith("warning") for key in run.metrics)]:
+            notes.append(f"There are warnings in the metrics.json of {_named(warned)}.")
+        if failed := [run for run in self.finished if run.metrics.get("gradcheck/passed") is False]:
+            notes.append(f"The gradient test was not passed in {_named(failed)}.")
         return notes
+
+    def _unequal_optimizers(self) -> list[str]:
+        """The default follows the solver, the gradient and the size, so it can vary unseen along with them."""
+        chosen: dict[object, list[Run]] = {}
+        for run in self.finished:
+            if "optimizer" in run.metrics and run.settings.get("optimizer", "auto") == "auto":
+                chosen.setdefault(run.metrics["optimizer"], []).append(run)
+        if len(chosen) < 2:
+            return []
+        uses = "; ".join(f"{name} in {_named(runs)}" for name, runs in chosen.items())
+        return [f"The default optimiser differed: {uses}. To compare like with like, set optimizer."]
+
+
+def _named(runs: list[Run]) -> str:
+    return (
+        f"run{'s' * (len(runs) > 1)} " + ", ".join(run.name for run in runs[:12]) + ", …" * (len(runs) > 12)
+    )
 
 
 def shortened(value: str) -> str:
