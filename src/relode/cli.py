@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from relode.actions.commands import CONFIG_DIR, key_of
 from relode.actions.explaining import MISTAKES, explained
+from relode.actions.implied import implied
 from relode.actions.terminal import printable, show_results
 from relode.config.options import FOLDER, check_own_folder
 from relode.errors import InputError
@@ -79,6 +80,12 @@ def main(arguments: list[str] | None = None) -> int:
         flags = get_args_parser().parse_args()
         if flags.config_dir:
             check_own_folder(Path(flags.config_dir))
+        if brought := implied(flags.overrides):
+            first = sys.argv.index(flags.overrides[0], 1)
+            sys.argv, flags.overrides = (
+                [*sys.argv[:first], *brought, *sys.argv[first:]],
+                brought + flags.overrides,
+            )
         only_shows = flags.help or flags.hydra_help or flags.cfg or flags.info or flags.shell_completion
         if (flags.multirun or "hydra.mode=MULTIRUN" in flags.overrides) and not only_shows:
             from relode.actions.sweeps import sweep

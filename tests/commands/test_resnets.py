@@ -123,6 +123,26 @@ def test_a_saved_run_starts_a_deeper_one_with_the_same_controls(run, refusal, un
     assert "Only depth may change" in refusal(f"model.start={shallow}", "field.width=5")
 
 
+def test_a_saved_run_brings_its_field_and_solver(run, undrawn):
+    field = [
+        "field=mlp",
+        "field.hidden=[5]",
+        "field.power=3",
+        "field.control=piecewise_linear",
+        "field.nodes=4",
+    ]
+    first = run("data.points=60", *field, "solver=rk4", "solver.steps=4", "trainer.max_steps=2")
+    again = run("data.points=60", f"model.start={first.folder}", "trainer.max_steps=0")
+    assert again.metrics["train/loss"] == pytest.approx(first.metrics["train/loss"], rel=1e-12)
+
+
+def test_a_control_varies_over_time_or_the_run_says_that_it_does_not(run, undrawn):
+    choices = ["data=cubic", "field.control=polynomial", "model.smoothness=1e-3", "trainer.max_steps=0"]
+    varying = run(*choices)
+    assert relode.load(varying.folder).field.control.nodes == 4 and "no effect" not in varying.out
+    assert "model.smoothness has no effect" in run(*choices, "field.nodes=1").out
+
+
 def test_the_levels_show_in_tensorboard(run, undrawn):
     folder = run("data.points=60", "solver.steps=8", "model.levels=3", "trainer.max_steps=6").folder
     steps = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("level/steps")

@@ -9,6 +9,13 @@ REFUSED = {
     "solver.stepz=3": "Did you mean 'solver.steps'",
     "+model.wdith=3": "'model.wdith' is not a setting",
     "steps=3": "Did you mean 'solver.steps'",
+    "epochs=3": "Did you mean 'trainer.max_epochs'",
+    "model.width=3": "Did you mean 'field.width'",
+    "model.depth=3": "depth is solver.steps",
+    "data=null": "'null' is not an option of data",
+    "-m solver=rk4,2": "'2' is not an option of solver",
+    "data=cubic solver=dopri5 solver.max_step=1e-9": "more than 100,000 steps",
+    "data=cubic field.hidden=[4096,4096] field.nodes=8": "134,348,800 weights",
     "solver=rk5": "Did you mean 'rk4'",
     "solver.rtol=1e-3": "belongs to solver=",
     "solver.steps=0": "solver.steps=0 cannot be used",
@@ -60,6 +67,12 @@ def test_one_choice_brings_the_others(run, arguments, field, solver, optimizer):
     config = read_config(result.folder)
     assert (config["field"]["kind"], config["solver"]["kind"]) == (field, solver)
     assert result.metrics["optimizer"] == optimizer
+
+
+def test_lightnings_own_defaults_are_taken(run, undrawn):
+    usual = ["trainer.max_epochs=-1", "trainer.devices=auto", "trainer.gradient_clip_val=0"]
+    metrics = run("data=cubic", "trainer.max_steps=2", *usual).metrics
+    assert (metrics["optimizer"], metrics["steps"]) == ("gauss_newton", 2)
 
 
 def test_a_file_named_like_a_built_in_option_is_refused(refusal, tmp_path):

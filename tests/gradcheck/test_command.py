@@ -110,3 +110,10 @@ def test_checkpoints_are_the_reference_where_direct_would_not_fit(check, monkeyp
 
 def test_a_hand_set_net_has_no_gradient_to_test(refusal):
     assert "is not trained" in refusal("action=gradcheck", "model=square")
+
+
+def test_a_saved_run_keeps_its_weights_and_steps_under_another_solver(run, undrawn):
+    saved = run("data.points=20", "solver.steps=3", "trainer.max_steps=1").folder
+    for change, evaluations in (("solver=rk4", 12), ("solver.steps=5", 5)):
+        metrics = run("action=gradcheck", f"run={saved}", change).metrics
+        assert metrics["gradcheck/passed"] and metrics["modes/direct/forward_evaluations"] == evaluations

@@ -115,3 +115,18 @@ def test_the_seed_decides_the_result_and_the_data(run):
     assert results(first) == results(again)
     assert first.metrics["data/hash"] != other.metrics["data/hash"]
     assert first.metrics["versions/torch"] == torch.__version__
+
+
+def test_a_resumed_run_takes_a_moved_file_and_a_new_kind_of_limit(run, refusal, table, tmp_path, undrawn):
+    folder = run(*table, "optimizer=adam", "trainer.max_steps=2").folder
+    (tmp_path / "table.csv").rename(tmp_path / "moved.csv")
+    assert run(f"resume={folder}", "data.path=moved.csv", "trainer.max_epochs=5").metrics["steps"] == 5
+    assert "max_steps" not in (folder / "overrides.yaml").read_text()
+    assert "taken 5 steps already" in refusal(f"resume={folder}", "trainer.max_steps=3")
+
+
+def test_the_folder_of_a_refused_run_takes_the_mended_command(run, refusal, undrawn):
+    choices = ["data=cubic", "trainer.max_steps=0", "hydra.run.dir=again"]
+    refusal(*choices, "data.end=1000")
+    run(*choices)
+    assert "is not empty" in refusal(*choices)

@@ -8,6 +8,7 @@ from typing import Any
 
 from relode.actions.commands import key_of, merged
 from relode.actions.recording import Record
+from relode.config.options import GROUPS
 from relode.config.pairs import TRAJECTORIES
 from relode.config.reading import read_settings
 from relode.config.settings import Settings
@@ -53,7 +54,8 @@ def dispatch(config: dict[str, Any], record: Record) -> None:
         resumed = Path(settings.resume).expanduser()
         record.continues = resumed.resolve() == record.folder.resolve()
         own = [override for override in record.overrides if key_of(override) not in ("resume", "trust")]
-        record.overrides = merged(read_overrides(resumed) or [], own)
+        earlier = [word for word in read_overrides(resumed) or [] if key_of(word) not in _lifted(given)]
+        record.overrides = merged(earlier, own)
     # PyTorch is loaded only once the run is on record.
     record.keep(lambda *arguments: resolve_name(action)(*arguments), settings)
 
@@ -89,6 +91,12 @@ def _check_unchanged(settings: Settings, folder: Path) -> None:
                 raise InputError(f"{key} has changed since {folder} was begun. Restore it, or sweep anew.")
 
 
+def _lifted(given: list[str]) -> set[str]:
+    """A new limit on a resumed run's length replaces the old one, which has been reached."""
+    lengths = {"trainer.max_steps", "trainer.max_epochs"}
+    return lengths.difference(given) if lengths.intersection(given) else set()
+
+
 def _is_within(key: str, names: tuple[str, ...]) -> bool:
     return any(key == name or key.startswith(f"{name}.") for name in names)
 
@@ -111,12 +119,18 @@ def _stored_settings(settings: Settings, config: dict[str, Any], given: list[str
     # Repeating the original command with resume= added is no change.
     _check_accepted([key for key in given if settings.flat().get(key, key) != before.get(key)], use)
     changed = copy.deepcopy(stored)
-    for key in (key for key in given if _is_within(key, ACCEPTED[use])):
+    for key in _lifted(given):
+        changed.get("trainer", {}).pop(key.removeprefix("trainer."), None)
+    for key in sorted(key for key in given if _is_within(key, ACCEPTED[use])):
         group, _, name = key.partition(".")
         if name:
             changed.setdefault(group, {})[name] = config[group][name]
-        else:
+        elif group not in GROUPS:
             changed[group] = config[group]
+        elif config[group]["kind"] != before.get(group):
+            # Another method takes the same steps.
+            steps = {name: before.get(f"{group}.{name}") for name in ("steps", "max_step")}
+            changed[group] = {name: steps.get(name) or value for name, value in config[group].items()}
     if use == "gradcheck":
         changed["optimizer"] = {"kind": "auto"}
         changed["trainer"] = changed.get("trainer", {}) | {"devices": None, "strategy": None}

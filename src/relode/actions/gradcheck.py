@@ -60,6 +60,8 @@ def gradcheck(settings: Settings, folder: Path, signals: Signals, metrics: dict[
     _show(taylor, modes)
     if precise is not subject:
         task.notes.append("The float32 gradient was held against the same loss in float64.")
+    if (levels := settings.model.levels or 1) > 1 and not settings.run and not settings.study:
+        task.notes.append(f"The loss is that of the coarsest of {levels} levels, on which training starts.")
     if (count := subject.objective.batches) > 1:
         task.notes.append(f"The loss is that of the first of {count} minibatches.")
     return task.notes

@@ -11,6 +11,7 @@ import torch
 
 from relode.config.settings import Settings
 from relode.errors import InputError, RelodeError
+from relode.ode.fields.base import ControlledField
 from relode.training.board import Board
 from relode.training.checkpoints import read_checkpoint, versions, write_checkpoint
 from relode.training.course import Course
@@ -57,7 +58,20 @@ def train(settings: Settings, folder: Path, signals: Signals, metrics: dict[str,
     if task.model.numerics and task.model.numerics.stats.backend:
         metrics.setdefault("backend", task.model.numerics.stats.backend)
     metrics.setdefault("backend", "torch")
-    return task.notes + notes
+    return task.notes + notes + _without_effect(task)
+
+
+def _without_effect(task: Task) -> list[str]:
+    """These are not refused, so that a sweep over the controls or their nodes can hold them fixed."""
+    settings = task.settings
+    if any(isinstance(part, ControlledField) and part.control.nodes > 1 for part in task.model.modules()):
+        return []
+    given = {
+        "model.smoothness": settings.model.smoothness,
+        "field.control": settings.field.control not in (None, "constant"),
+    }
+    cause = "the weights have one node, and so do not vary over time"
+    return [f"{key} has no effect: {cause}. Raise field.nodes." for key, value in given.items() if value]
 
 
 def _fit(task: Task, saved: dict[str, Any], board: Board, signals: Signals, folder: Path) -> dict[str, Any]:
@@ -81,6 +95,12 @@ def _fit(task: Task, saved: dict[str, Any], board: Board, signals: Signals, fold
         ) from None
     course.seconds += 0 if saved else time.perf_counter() - began
     board.begin(course.step)
+    if saved.get("course") and course.descent is None:
+        if (most := task.settings.trainer.max_steps) is not None and most < course.step:
+            raise InputError(f"The run has taken {course.step} steps already. Raise trainer.max_steps.")
+        task.notes.append(
+            f"The run's training had ended already. To train on, give a trainer.max_steps above {course.step}."
+        )
     try:
         if course.descent is not None:
             from relode.training.loop import run_course

@@ -37,14 +37,19 @@ def unknown_key(key: str, chosen: str | None = None) -> InputError:
         return InputError(
             f"'{key}' is not a setting that relode passes to Lightning. {suggest(name, _root()[group])}"
         )
-    if group not in GROUPS:
-        homes = [f"{other}.{key}" for other in GROUPS if any(key in keys for keys in options(other).values())]
-        hint = f"Did you mean '{homes[0]}'?" if homes else suggest(group, dict.fromkeys([*GROUPS, *_root()]))
+    last = key.rpartition(".")[2]
+    last = {"epochs": "max_epochs", "learning_rate": "lr", "layers": "steps"}.get(last, last)
+    homes = [other for other in GROUPS if any(last in keys for keys in options(other).values())]
+    homes += ["trainer"] * (last in _root()["trainer"])
+    if group not in GROUPS or (homes and not (group in homes and last == name)):
+        everything = dict.fromkeys([*GROUPS, *_root()])
+        hint = f"Did you mean '{homes[0]}.{last}'?" if homes else suggest(group, everything)
         return InputError(f"'{key}' is not a setting. {hint}")
     if owners := [option for option, keys in options(group).items() if name in keys and option != "auto"]:
         subject = f"{group}={chosen}" if chosen else "this run"
+        hint = " A ResNet's depth is solver.steps." * (key == "model.depth" and chosen in (None, "resnet"))
         return InputError(
-            f"'{key}' does not apply to {subject}. It belongs to {group}={' or '.join(owners)}."
+            f"'{key}' does not apply to {subject}. It belongs to {group}={' or '.join(owners)}.{hint}"
         )
     names = options(group).get(chosen or "") or {
         key: None for keys in options(group).values() for key in keys

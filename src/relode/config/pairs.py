@@ -89,6 +89,8 @@ def _check_resnet(settings: Settings) -> None:
             _refuse(unused, f"data={data}", "The data fix the state and the time span.")
     if settings.model.blocks and settings.field.width and field != "custom":
         raise InputError("Give either model.blocks, the widths of all blocks, or field.width, not both.")
+    if settings.field.control == "constant" and settings.field.nodes != 1:
+        _refuse(_within(settings, "field", "nodes"), "field.control=constant", "It has one node.")
     if settings.model.skip is False:
         _check_classical(settings)
     if field == "custom":

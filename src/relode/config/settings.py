@@ -22,6 +22,11 @@ def _no_truth_value(value: Any) -> Any:
     return value
 
 
+def _unset(default: object) -> BeforeValidator:
+    """Lightning's own way to write that a setting is left alone."""
+    return BeforeValidator(lambda value: None if type(value) is not bool and value == default else value)
+
+
 Whole = Annotated[int, BeforeValidator(_no_truth_value)]
 Real = Annotated[float, BeforeValidator(_no_truth_value), Field(allow_inf_nan=False)]
 Positive = Annotated[Real, Field(gt=0)]
@@ -30,6 +35,7 @@ Steps = Annotated[Whole, Field(ge=1, le=limits.STEPS)]
 Width = Annotated[Whole, Field(ge=1, le=limits.WIDTH)]
 Widths = Annotated[list[Width], BeforeValidator(_listed), Field(max_length=limits.LAYERS)]
 Count = Annotated[Whole, Field(ge=1, le=limits.TRAINING_STEPS)]
+Limit = Annotated[Annotated[Whole, Field(ge=0, le=limits.TRAINING_STEPS)] | None, _unset(-1)]
 Column = Annotated[int | str, BeforeValidator(_name)]
 Columns = Annotated[list[Column], BeforeValidator(_listed)]
 
@@ -143,14 +149,14 @@ class ModelSettings(Group):
 
 
 class TrainerSettings(Group):
-    max_steps: Annotated[Whole, Field(ge=0, le=limits.TRAINING_STEPS)] | None = None
-    max_epochs: Annotated[Whole, Field(ge=0, le=limits.TRAINING_STEPS)] | None = None
+    max_steps: Limit = None
+    max_epochs: Limit = None
     max_time: Annotated[str, Field(pattern=r"^\d+:\d+:\d+:\d+$")] | None = None
     accelerator: Literal["cpu", "gpu", "cuda", "auto"] | None = None
-    devices: Annotated[Whole, Field(ge=1, le=256)] | None = None
+    devices: Annotated[Annotated[Whole, Field(ge=1, le=256)] | None, _unset("auto")] = None
     strategy: Literal["auto", "ddp"] | None = None
     precision: Literal["64-true", "32-true", "64", "32", 64, 32] | None = None
-    gradient_clip_val: Positive | None = None
+    gradient_clip_val: Annotated[Positive | None, _unset(0)] = None
     log_every_n_steps: Count | None = None
     enable_progress_bar: bool | None = None
     deterministic: bool | None = None

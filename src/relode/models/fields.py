@@ -1,13 +1,19 @@
 """Fields as plain descriptions, which settings give and checkpoints keep."""
 
 import pkgutil
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
+from relode.config import limits
 from relode.config.settings import FieldSettings
 from relode.errors import InputError, RelodeError
 from relode.ode.fields import FIELDS
+
+
+def default_nodes(control: str | None, pieces: int) -> int:
+    return {"polynomial": 4, "piecewise_linear": pieces + 1}.get(control or "", pieces)
 
 
 def field_spec(settings: FieldSettings, width: int, **defaults: Any) -> dict[str, Any]:
@@ -18,6 +24,13 @@ def field_spec(settings: FieldSettings, width: int, **defaults: Any) -> dict[str
     spec = {"kind": settings.kind, "state" if settings.kind == "mlp" else "width": width, **defaults, **own}
     if spec.get("control") == "constant" and settings.nodes is None:
         spec["nodes"] = 1
+    if settings.kind == "mlp":
+        sizes = pairwise([width, *spec.get("hidden", ()), width])
+        if (count := spec.get("nodes", 1) * sum(a * b for a, b in sizes)) > limits.WEIGHTS:
+            raise InputError(
+                f"The field would have {count:,} weights, past the limit of {limits.WEIGHTS:,}. "
+                "Use a smaller field.hidden, or fewer field.nodes."
+            )
     return spec
 
 

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from relode.config import limits
+from relode.config.options import options
 from relode.config.settings import Settings
-from relode.errors import InputError
+from relode.errors import InputError, suggest
 from relode.ode.problem import Times
 from relode.ode.solve import solve
 from relode.ode.solvers import ADAPTIVE_METHODS, Adaptive, FixedStep, Solver, Stats
@@ -50,6 +52,12 @@ class Numerics:
         return dataclasses.asdict(self.solver)
 
     def solve(self, field: Field, y0: Tensor, times: Times, **driving: Any) -> Tensor:
+        longest = self.solver.max_step if isinstance(self.solver, Adaptive) else None
+        if longest and (torch.as_tensor(times).diff(dim=0).abs() > longest * limits.STEPS).any():
+            raise InputError(
+                f"solver.max_step={longest:g} needs more than {limits.STEPS:,} steps between two output "
+                "times. Raise it."
+            )
         return solve(
             field,
             y0,
@@ -87,6 +95,8 @@ def _adjoint_solver(settings: Settings, forward: Solver, steps: int) -> Solver |
     if not own.given("solver", "steps", "rtol", "atol"):
         return None
     method = own.solver or forward.method
+    if method not in (methods := [name for name in options("solver") if name != "auto"]):
+        raise InputError(f"gradient.solver={method} is no method. {suggest(method, methods)}")
     is_adaptive = method in ADAPTIVE_METHODS
     for key in own.given(*(["steps"] if is_adaptive else ["rtol", "atol"])):
         kind = "a fixed-step" if is_adaptive else "an adaptive"

@@ -43,7 +43,12 @@ def claimed(folder: Path, continues: bool = False) -> Iterator[None]:
 
 def _check_empty(folder: Path, continues: bool) -> None:
     # The overrides are written first, and are all that is left of a run that was killed as it began.
-    if not continues and any(path.name[0] != "." and path.name != OVERRIDES for path in folder.iterdir()):
+    names = {path.name for path in folder.iterdir() if path.name[0] != "."} - {OVERRIDES}
+    if names == {CONFIG, METRICS} and not continues:
+        # A run that was refused before it began holds no results, so the mended command may have its folder.
+        with suppress(InputError):
+            continues = (read_plain(folder / METRICS, dict) or {}).get("status") == "failed"
+    if names and not continues:
         remedy = f", or go on with resume={folder}" if (folder / CONFIG).exists() else ""
         raise InputError(
             f"{folder} is not empty, and a run overwrites nothing. Choose another hydra.run.dir{remedy}."

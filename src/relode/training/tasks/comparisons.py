@@ -133,8 +133,10 @@ def _warm_up(arm: PointsTask) -> None:
 
 class Controls(Comparison):
     changes: ClassVar = {
-        kind: {"field.control": kind}
-        for kind in ("constant", "piecewise_constant", "piecewise_linear", "polynomial")
+        "constant": {"field.control": "constant", "field.nodes": 1},
+        **{
+            kind: {"field.control": kind} for kind in ("piecewise_constant", "piecewise_linear", "polynomial")
+        },
     }
     shown = ("controls",)
 

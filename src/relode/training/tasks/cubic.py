@@ -1,6 +1,7 @@
 """Fitting the cubic spiral of Onken and Ruthotto (2020) from its known initial state."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from relode.data.generated import cubic_spiral
 from relode.errors import InputError, SolveError
 from relode.figures import trajectories
 from relode.models.base import Model
-from relode.models.fields import field_spec
+from relode.models.fields import default_nodes, field_spec
 from relode.models.numerics import Numerics
 from relode.models.trajectory import Observed, Trajectory
 from relode.optim.fit import Fit
@@ -24,6 +25,7 @@ FIRST_SPAN, GROWTH = 1.5, 1.5
 MOST_POINTS, LATEST_END = 2000, 100
 # Validation starts on each half-axis at this share of u(0)'s size, between the turns of the training spiral.
 VALIDATION_SIZE = 0.9
+PIECES = 4  # of a control that is asked for without its nodes
 STEPS = {"gauss_newton": 600, "lbfgs": 1000, "adam": 2000, "sgd": 2000}
 
 
@@ -45,7 +47,9 @@ class CubicTask(Task):
         self.model = self.build(Numerics.chosen(settings, steps=1))
 
     def build(self, numerics: Numerics) -> Trajectory:
-        defaults = {"hidden": [50], "power": 3} if self.settings.field.kind == "mlp" else {}
+        defaults: dict[str, Any] = {"hidden": [50], "power": 3} if self.settings.field.kind == "mlp" else {}
+        if control := self.settings.field.control:
+            defaults["nodes"] = default_nodes(control, PIECES)
         field = field_spec(self.settings.field, 2, horizon=self.times[-1].item(), **defaults)
         model = Trajectory(field, numerics.spec, self.times.tolist(), ["u1", "u2"]).to(self.device)
         model.numerics = numerics

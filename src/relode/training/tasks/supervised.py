@@ -10,7 +10,7 @@ from relode.data.samples import Samples
 from relode.errors import InputError
 from relode.figures import learning
 from relode.models.base import Model
-from relode.models.fields import field_spec
+from relode.models.fields import default_nodes, field_spec
 from relode.models.numerics import Numerics
 from relode.models.predictors import Predictor
 from relode.models.resnet import prolong
@@ -30,6 +30,7 @@ from relode.training.tasks.inspection import inside
 EFFORT = {"gauss_newton": (150, 1e-2), "lbfgs": (2000, 1e-4), "adam": (2000, 0.0), "sgd": (2000, 0.0)}
 # Without P = I, a deeper net hardly trains.
 CLASSICAL_LAYERS = 4
+INHERITED = ("hidden", "control", "damping", "linear", "power")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class SupervisedTask(Task):
     """A subclass reads its data, and then calls `prepare`."""
 
     model: Predictor
+    start_field: dict[str, Any] | None = None  # of the model in `model.start`
     validation: Samples | None = None  # scored for searches to go by; training never sees it
 
     def prepare(
@@ -77,22 +79,17 @@ class SupervisedTask(Task):
         if start is not None:
             prolong(start, self.model)
 
-    def build(self, coarsening: int = 1) -> Predictor:
-        """The model at the depth that the settings ask for, or `coarsening` times shallower."""
+    def build(self, coarsening: int = 1, layout: dict[str, Any] | None = None) -> Predictor:
+        """The model at the depth that the settings ask for, `coarsening` times shallower, or of a saved `layout`."""
         settings, preset, (inputs, targets) = self.settings, self.preset, self.train
         horizon = settings.field.horizon or preset.horizon
-        is_boxed = settings.field.control in (None, "piecewise_constant")
         # Every node gets a step of its own.
         numerics = Numerics.chosen(settings, max(preset.steps, settings.field.nodes or 1))
         steps = numerics.solver.steps if isinstance(numerics.solver, FixedStep) else preset.steps
         if isinstance(numerics.solver, FixedStep) and numerics.solver.max_step and not settings.solver.steps:
             steps = preset.steps
-        pieces = min(steps, preset.pieces)
-        nodes = {"polynomial": 4, "piecewise_linear": pieces + 1}.get(settings.field.control or "", pieces)
-        defaults = {"nodes": 1 if settings.field.kind == "mlp" and is_boxed else nodes}
         widths = settings.model.blocks or ([settings.field.width] if settings.field.width else self._widths())
-        extra = {"hidden": [16]} if settings.field.kind == "mlp" else {}
-        shared = {"horizon": horizon, "activation": preset.activation, **defaults, **extra}
+        shared = {"horizon": horizon, "activation": preset.activation, **self._field_defaults(steps)}
         fields = [field_spec(settings.field, width, **shared) for width in widths]
         if coarsening > 1:
             numerics.solver = _coarser(numerics.solver, coarsening)
@@ -106,7 +103,9 @@ class SupervisedTask(Task):
             network["classical"] = limits.check_count(
                 "solver.steps of a classical network", steps, limits.NODES
             )
-        model = self.kind(network=network, solver=numerics.spec, **self.spec).to(self.device)
+        if layout and layout.get("classical") != network.get("classical"):
+            raise InputError("solver.steps is a classical network's number of layers, and cannot change.")
+        model = self.kind(network=layout or network, solver=numerics.spec, **self.spec).to(self.device)
         stats = self.model.numerics.stats if hasattr(self, "model") else numerics.stats
         vars(model.numerics).update(vars(numerics), stats=stats)
         return model
@@ -151,7 +150,8 @@ class SupervisedTask(Task):
         return Fit(model.network, model.scaled(inputs), targets, criterion, penalty, **batches)  # type: ignore[arg-type]
 
     def restore(self, model: Model) -> None:
-        self.model = self.build()
+        assert isinstance(model, Predictor)
+        self.model = self.build(layout=model.layout)
         self.model.load_state_dict(model.state_dict())
 
     def score(self) -> Metrics:
@@ -226,6 +226,21 @@ class SupervisedTask(Task):
         steps = {"level/steps": solver.steps} if isinstance(solver, FixedStep) else {}
         return {"level/nodes": self.model.layout["fields"][0]["nodes"], **steps}
 
+    def _field_defaults(self, steps: int) -> dict[str, Any]:
+        """The task's, or those of `model.start` with a grid that holds its controls."""
+        field, saved = self.settings.field, self.start_field or {}
+        defaults: dict[str, Any] = {"hidden": [16]} if field.kind == "mlp" else {}
+        if saved.get("kind") == field.kind:
+            defaults |= {key: saved[key] for key in INHERITED if key in saved}
+        control, pieces = field.control or defaults.get("control"), min(steps, self.preset.pieces)
+        if field.kind == "mlp" and control is None:
+            pieces = 1
+        earlier = saved.get("nodes", 1)
+        if control == "polynomial":
+            return defaults | {"nodes": max(default_nodes(control, pieces), earlier)}
+        earlier = max(earlier - (control == "piecewise_linear"), 1)
+        return defaults | {"nodes": default_nodes(control, max(pieces // earlier, 1) * earlier)}
+
     def _widths(self) -> list[int]:
         field = self.settings.field.kind
         if field == "custom" and self.train[0].ndim == 2:
@@ -248,6 +263,7 @@ class SupervisedTask(Task):
                 "the test's. Use the same seed."
             )
         layout, solver = saved.layout, saved.numerics.solver
+        self.start_field = layout["fields"][0]
         self.preset = replace(
             self.preset,
             widths=tuple(layout["widths"]),
@@ -263,7 +279,9 @@ class SupervisedTask(Task):
             return
         steps = max(solver.steps, model.layout["horizon"] / (solver.max_step or torch.inf))
         if solver.max_step is None and steps >> (self.levels - 1) < 1:
-            raise InputError(f"{steps} steps cannot be halved into {self.levels} levels. Raise solver.steps.")
+            raise InputError(
+                f"{steps} steps cannot be halved into {self.levels} levels. Raise solver.steps, or lower model.levels."
+            )
         kept = {"direct": steps, "checkpoint": 2 * steps**0.5, "adjoint": 1}[model.numerics.gradient]
         samples = min(self.batch_size or len(inputs), len(inputs)) * inputs.shape[2:].numel()
         if (
