@@ -1,6 +1,7 @@
 import pytest
 from PIL import Image
 
+import relode
 from relode.config.options import FOLDER
 
 EXPERIMENTS = sorted(path.stem for path in (FOLDER / "experiment").glob("*.yaml"))
@@ -29,6 +30,11 @@ def test_an_arm_of_a_study_is_the_run_that_it_stands_for(run):
     study, alone = run("experiment=widths", *small, "trainer.max_steps=8"), run(*small, "trainer.max_steps=4")
     assert study.metrics["width_3/train/loss"] == pytest.approx(alone.metrics["train/loss"], rel=1e-9)
     assert study.metrics["width_2/train/loss"] != pytest.approx(alone.metrics["train/loss"], rel=1e-3)
+
+
+def test_a_chosen_solver_serves_every_arm(run, undrawn):
+    small = ["data.points=20", "solver=midpoint", "solver.steps=2", "trainer.max_steps=0"]
+    assert relode.load(run("experiment=stable_fields", *small).folder).numerics.solver.method == "midpoint"
 
 
 @pytest.mark.parametrize(

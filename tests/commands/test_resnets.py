@@ -140,6 +140,7 @@ def test_a_control_varies_over_time_or_the_run_says_that_it_does_not(run, undraw
     choices = ["data=cubic", "field.control=polynomial", "model.smoothness=1e-3", "trainer.max_steps=0"]
     varying = run(*choices)
     assert relode.load(varying.folder).field.control.nodes == 4 and "no effect" not in varying.out
+    assert relode.load(varying.folder)(torch.ones(1, 2)).dtype == torch.float64
     assert "model.smoothness has no effect" in run(*choices, "field.nodes=1").out
 
 

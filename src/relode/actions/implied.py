@@ -17,6 +17,8 @@ def implied(overrides: list[str]) -> list[str]:
     for group in given.keys() & {*GROUPS, "experiment"}:
         value = given[group].value()
         for option in value.list if isinstance(value, ChoiceSweep) else [value]:
+            if isinstance(option, list | dict):
+                raise InputError(f"A run takes one {group}. To sweep over several, write: -m {group}=A,B")
             if isinstance(option, int | float | None) and not given[group].is_delete():
                 word = "null" if option is None else option
                 raise InputError(f"'{word}' is not an option of {group}. {suggest(word, options(group))}")

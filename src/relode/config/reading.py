@@ -17,7 +17,7 @@ def read_settings(config: dict[str, Any]) -> Settings:
     if isinstance(config.get("field"), dict) and "_target_" in config["field"]:
         config["field"] = _own_field(config["field"])
     for group in GROUPS:
-        _check_keys(group, config.get(group))
+        _check_keys(group, config.get(group), config.get("model"))
     try:
         settings = Settings.model_validate(config)
     except ValidationError as error:
@@ -50,11 +50,21 @@ def _own_field(keys: dict[str, Any]) -> dict[str, Any]:
     return {"kind": "custom", "target": keys["_target_"], "arguments": arguments, **sizes}
 
 
-def _check_keys(group: str, keys: Any) -> None:
+def _check_keys(group: str, keys: Any, model: Any) -> None:
     if keys is None or (group == "field" and isinstance(keys, dict) and keys.get("kind") == "custom"):
         return
     known = options(group)
     if not isinstance(keys, dict) or "kind" not in keys:
+        if (
+            keys
+            and isinstance(keys, dict)
+            and isinstance(model, dict)
+            and model.get("kind", "resnet") != "resnet"
+        ):
+            raise InputError(
+                f"{group}.{next(iter(keys))}, from the command or its experiment, "
+                f"does not apply to model={model['kind']}."
+            )
         remedy = "a class in `_target_`" if group == "field" else f"one of {', '.join(known)} in `kind`"
         raise InputError(f"The {group} config does not say what it is: name {remedy}.")
     if keys["kind"] not in known:
@@ -70,6 +80,8 @@ def _explained(error: Any) -> InputError:
     key = ".".join(str(part) for part in error["loc"][:2] if isinstance(part, str))
     if error["type"] == "extra_forbidden":
         return unknown_key(key)
+    if error["type"] == "missing":
+        return InputError(f"A run needs a {key}. Choose one with {key}=OPTION.")
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] == "less_than_equal":
         reason = f"the limit is {error['ctx']['le']:,}"

@@ -38,6 +38,7 @@ class Trajectory(Model):
 
     def forward(self, y0: Tensor, times: Times | None = None) -> Tensor:
         assert self.numerics is not None
+        y0 = torch.as_tensor(y0, dtype=next(self.parameters()).dtype)
         return self.numerics.solve(self.field, y0, self.times if times is None else times)
 
     @torch.no_grad()

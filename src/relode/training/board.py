@@ -16,7 +16,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from relode.errors import InputError
 from relode.storage import write_bytes
 
-BOOKKEEPING = ("evaluations/", "steps", "refined/agrees")
+BOOKKEEPING = ("constant/", "evaluations/", "steps", "refined/agrees")
 
 
 class Board:

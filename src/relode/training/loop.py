@@ -83,7 +83,9 @@ class Recorded(Training):
 
     def training_step(self, batch: Any, index: int) -> None:
         course, descent, numerics = self.course, self.descent, self.course.task.model.numerics
-        before = (numerics.stats.forward_evaluations, numerics.stats.backward_evaluations) if numerics else ()
+        before = (
+            (numerics.stats.forward_evaluations, numerics.stats.backward_evaluations) if numerics else (0, 0)
+        )
         logged = self.advance()
         every = self.options.log_every_n_steps or min(-(-descent.limit // POINTS_IN_A_CURVE), 50)
         if logged and ((descent.outcome.steps - 1) % every == 0 or descent.is_over):
@@ -156,5 +158,5 @@ def run_course(
     with closing(module.progress), signals.deferred():
         trainer = fit(module, ranks)
     if module.options.profiler:
-        print(trainer.profiler.summary())
+        print(trainer.profiler.summary())  # type: ignore[attr-defined]
     signals.check()

@@ -111,6 +111,8 @@ class Comparison(Task):
         config, flat = self.settings.stored(), self.settings.flat()
         for key, value in changes.items():
             group, _, name = key.partition(".")
+            if key == "solver" and flat[key] != "euler":
+                continue  # The user's own method serves every arm.
             if key != "solver" and flat.get(key, USUAL.get(key)) != USUAL.get(key) and not self.reads(key):
                 raise InputError(f"{key} does not apply to the study {self.settings.study}, which varies it.")
             config[group][name or "kind"] = value
