@@ -102,3 +102,11 @@ def test_a_fit_interrupted_in_every_stage_ends_on_the_same_bits(command, run, sa
     torch.testing.assert_close(
         *(relode.load(own.folder).state_dict() for own in (result, whole)), rtol=0, atol=0
     )
+
+
+def test_the_state_is_found_afresh_after_a_long_gap(run, saved, lag, undrawn):
+    paused = lag.assign(t=lag.t + 1e7 * np.searchsorted([90, 110], lag.index))
+    result = run(*saved(paused), "data.inputs=[u]", "model.latent=0", "trainer.max_steps=12")
+    assert result.metrics["test/rmse"] < 2e-3 and "afresh" in result.out
+    outputs = relode.load(result.folder).simulate(paused.t, paused.y[:114], paused.u).outputs
+    assert outputs[:, 0] == pytest.approx(lag.y, abs=2e-3)

@@ -113,3 +113,8 @@ def test_files_of_one_name_stay_apart_and_none_is_read_twice(run, refusal, tmp_p
     run(*common, "data.path=[a/log.csv,b/log.csv,c/log.csv]")
     assert sorted(axes.get_title() for axes in figures["fit"].axes) == ["a/log.csv", "b/log.csv", "c/log.csv"]
     assert "twice" in refusal(*common, "data.path=[a/log.csv,b/../a/log.csv]")
+
+
+def test_a_record_of_one_row_does_not_take_the_place_of_the_test():
+    split = hold_out([*(record(np.arange(20) + first) for first in range(3)), record([1])], 0.2)
+    assert [own.outputs[0, 0] for own in split.test] == [2] and len(split.train) == 3

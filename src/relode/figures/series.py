@@ -54,12 +54,12 @@ def _over_time(
     down = -(-len(records) * count // across)
     figure, axes = panels(down, across, size=(10, 3.4 if count == 1 else 2.6) if across == 1 else (3.8, 2.5))
     for index, (name, own) in enumerate(records.items()):
-        stride = -(-sum(len(trace.times) for trace in own) // (30 * MOST_POINTS))
+        rows = sum(len(trace.times) for trace in own)
+        stride, size = -(-rows // (30 * MOST_POINTS)), float(np.clip(60 / rows**0.5, 1, 4.5))
         for column, panel in enumerate(axes[index * count : (index + 1) * count]):
             for trace in own:
                 few = trace.rows(slice(None, None, stride))
                 times = (1e6 * few.times).astype("datetime64[us]") if dated else few.times
-                size = float(np.clip(60 / (len(few.times) + 1) ** 0.5, 1, 4.5))
                 draw(panel, few, times, column, size, outputs[column])
                 if trace.held_out and trace is not own[0]:
                     panel.axvline(times[0], color="0.5", linestyle="--", linewidth=1, label="split")
@@ -67,7 +67,7 @@ def _over_time(
                 panel.xaxis.set_major_formatter(ConciseDateFormatter(panel.xaxis.get_major_locator()))
             else:
                 panel.locator_params("x", steps=[1, 2, 5, 10])
-            panel.set_xlabel(plain(time))
+            panel.set_xlabel(f"time (column {time})" if time.isdigit() else plain(time))
             if len(records) > 1:
                 panel.set_title(plain(name), fontsize="medium")
     for panel in axes[len(records) * count :]:
@@ -91,7 +91,7 @@ def fit_figure(traces: Sequence[Trace], outputs: Sequence[str], time: str, dated
         panel.plot(
             times, trace.data[:, column], "o", color=DATA, markersize=size, mew=0, label="data", zorder=3
         )
-        panel.plot(times, middle, linewidth=max(size / 3, 0.5), **trace.style)
+        panel.plot(times, middle, linewidth=max(size / 3, 0.8), **trace.style)
         panel.set_ylabel(plain(name))
 
     figure = _over_time(traces, outputs, time, dated, draw)

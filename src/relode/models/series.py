@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,15 @@ from relode.models.numerics import Numerics
 from relode.models.series_fields import Units, series_field
 from relode.models.series_state import Member, Trials
 from relode.ode.solvers import FixedStep
+from relode.optim.shooting import Track
+
+LONGEST_GAP = 256  # in steps; the state after a longer gap is fitted afresh
+
+
+def stretches(times: np.ndarray, step: float, usual: float) -> list[slice]:
+    """The rows between gaps that are long beside both the solver's `step` and the `usual` gap."""
+    cuts = np.flatnonzero(np.diff(times) > max(LONGEST_GAP * step, 16 * usual)) + 1
+    return [slice(first, last) for first, last in pairwise([0, *cuts.tolist(), len(times)])]
 
 
 class Simulation(NamedTuple):
@@ -112,6 +122,12 @@ class SeriesModel(Model):
 
     def run(self, trials: Trials, warn: Callable[[str], None]) -> list[Simulation]:
         """A simulation of each track, with the fitted outputs in its warm-up rows."""
+        cuts = np.cumsum([len(track) for track in trials.tracks])[:-1]
+        pieces = [
+            piece for own in zip(trials.tracks, trials.warmups, strict=True) for piece in self._pieces(*own)
+        ]
+        if len(pieces) > len(trials.tracks):
+            trials = Trials([track for track, _ in pieces], [rows for _, rows in pieces], self.error)
 
         def outputs(member: Member) -> Tensor:
             warm = member.estimate(trials.warm, self.lengths, self.estimating())
@@ -120,8 +136,19 @@ class SeriesModel(Model):
             return torch.cat([part for early, late in pairs for part in (early[:-1], late)])
 
         together = self.combine(outputs, warn)
-        cuts = np.cumsum([len(track) for track in trials.tracks])[:-1]
         return [Simulation(*parts) for parts in zip(*(np.split(x, cuts) for x in together), strict=True)]
+
+    def _pieces(self, track: Track, warmup: int) -> list[tuple[Track, int]]:
+        """The track cut at the long gaps between its warm-up's measurements, and each piece's warm-up."""
+        early = track[:warmup]
+        usual = float(np.median(np.diff(early.times))) if warmup > 1 else 0
+        firsts = [
+            rows.start for rows in stretches(early.times, self.step, usual) if len(early[rows].measured)
+        ]
+        return [
+            (track[first:last], int(early[first:last].measured[-1]) + 1)
+            for first, last in pairwise([0, *firsts[1:], len(track)])
+        ]
 
     def combine(self, states: Callable[[Member], Tensor], warn: Callable[[str], None]) -> Simulation:
         """The median of the members' `states`, without those that diverge."""

@@ -1,19 +1,18 @@
 """Which rows train, which validate and which test."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from relode.data.series import Record
+from relode.models.series import stretches
 from relode.models.series_state import Trials
 from relode.optim.shooting import Track, Tracks
 from relode.training.tasks.series.scales import HORIZON, Pace
 
 BLOCKS = 5  # of a record, of which any but the first may validate
-LONGEST_GAP = 256  # in steps; the state after a longer gap is fitted afresh
 
 
 class Split(NamedTuple):
@@ -33,10 +32,12 @@ def warmup_rows(record: Record | Track) -> int:
 
 def hold_out(records: list[Record], fraction: float) -> Split:
     """The last records where that share is one or more, and otherwise the end of each."""
-    count = min(int(fraction * len(records) + 0.5), len(records) - 1) if len(records) > 2 else 0
+    usable = [index for index, record in enumerate(records) if len(record.measured) > 1]
+    count = min(int(fraction * len(usable) + 0.5), len(usable) - 1) if len(usable) > 2 else 0
     if count:
-        test = [record for record in records[-count:] if len(record.measured) > 1]
-        return Split(records[:-count], test, [warmup_rows(record) for record in test], whole=True)
+        test, held = [records[index] for index in usable[-count:]], set(usable[-count:])
+        train = [record for index, record in enumerate(records) if index not in held]
+        return Split(train, test, [warmup_rows(record) for record in test], whole=True)
     train, test, warmups = [], [], []
     for record in records:
         measured = record.measured
@@ -51,9 +52,21 @@ def hold_out(records: list[Record], fraction: float) -> Split:
 def without_long_gaps(tracks: Sequence[Track], pace: Pace) -> list[Track]:
     pieces = []
     for track in tracks:
-        cuts = np.flatnonzero(np.diff(track.times) > max(LONGEST_GAP * pace.step, 16 / pace.rows)) + 1
-        pieces += [track[first:last] for first, last in pairwise([0, *cuts, len(track)])]
+        pieces += [track[rows] for rows in stretches(track.times, pace.step, 1 / pace.rows)]
     return [piece for piece in pieces if len(piece.measured)]
+
+
+def tested_in_stretches(split: Split, pace: Pace, unit: float) -> Split:
+    """Held-out rows after a long gap give a warm-up of their own. `unit` is the time unit of `pace`."""
+    test, warmups = [], []
+    for record, warmup in zip(split.test, split.warmups, strict=True):
+        for rows in stretches(record.times / unit, pace.step, 1 / pace.rows):
+            if len(measured := (piece := record[rows]).measured):
+                own = warmup - rows.start if warmup - rows.start > measured[0] else warmup_rows(piece)
+                if measured[-1] >= own:
+                    test.append(piece)
+                    warmups.append(own)
+    return split._replace(test=test, warmups=warmups)
 
 
 class Sample(NamedTuple):

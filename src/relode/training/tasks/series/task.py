@@ -29,7 +29,7 @@ from relode.training.tasks.series.physical import hidden_scales, parameter_metri
 from relode.training.tasks.series.scales import Pace, find_units
 from relode.training.tasks.series.scoring import Examination, rms
 from relode.training.tasks.series.search import Search
-from relode.training.tasks.series.splits import draw_sample, hold_out, without_long_gaps
+from relode.training.tasks.series.splits import draw_sample, hold_out, tested_in_stretches, without_long_gaps
 
 LEAST_ROWS = 5
 SAMPLE_ROWS = 5000
@@ -48,10 +48,16 @@ class SeriesTask(Task):
         check_fittable(self.split.train, columns, LEAST_ROWS, "the training rows")
         units = find_units(self.split.train, data.residuals or "scaled", data.saturation is not False)
         pace, like = Pace.of(self.split.train, units), torch.empty(0, dtype=self.dtype, device=self.device)
+        rows = [*map(len, self.split.test)]
+        self.split = tested_in_stretches(self.split, pace, units.time)
         self.blueprint = blueprint = Blueprint(settings, columns, units, pace, like)
         tracks = [units.track(own.times, own.outputs, own.inputs, blueprint.hold) for own in self.split.train]
         self.tracks = Tracks(without_long_gaps(tracks, pace), like)
         self._describe_data(columns)
+        if len(self.tracks.each) > len(self.split.train) or rows != [*map(len, self.split.test)]:
+            self.notes.append(
+                "The data have gaps too long to simulate across; the state is fitted afresh after each."
+            )
         self.model = self._first_model()
         self._plan(self._optimizer())
 
@@ -160,10 +166,6 @@ class SeriesTask(Task):
                 for limit in limits
                 if np.isfinite(limit)
             ]
-        if len(self.tracks.each) > len(self.split.train):
-            self.notes.append(
-                "The data have gaps too long to simulate across in training; each starts a new stretch."
-            )
         changes = np.abs(np.diff(self.tracks.inputs, axis=0))
         if self.settings.data.hold is None and changes.size and np.median(changes, axis=0).max() > 0.1:
             self.notes.append(
