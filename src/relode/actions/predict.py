@@ -32,7 +32,9 @@ def predict(settings: Settings) -> None:
 
 def read_input(settings: Settings, stored: Settings, keep_empty: bool) -> Table:
     """With the training file's way of writing dates, and its lack of a header, unless the command says otherwise."""
-    options = stored.data.given("date_format") | ({"header": False} if stored.data.header is False else {})
+    options = stored.data.given("date_format")
+    if stored.data.header is False:
+        options["header"] = False
     return read_table(
         str(settings.input), ReadOptions(**options | settings.data.reading(), keep_empty=keep_empty)
     )

@@ -51,7 +51,8 @@ class Examination:
             )
             for own, rows in zip(split.test, split.warmups, strict=True)
         ]
-        self.trials = Trials(*zip(*pieces, strict=True), blueprint.like) if pieces else None  # type: ignore[call-arg]
+        tested, warmups = [track for track, _ in pieces], [rows for _, rows in pieces]
+        self.trials = Trials(tested, warmups, blueprint.like) if pieces else None
         # Of the first scoring, which is with the model's own solver.
         self.simulations: dict[str, Simulation | None] = {}
         self.errors: dict[str, float] = {}  # on the held-out rows, in deviations
