@@ -43,7 +43,7 @@ def test_only_the_warm_up_is_read_and_rows_keep_their_order(run, folder, lag):
     assert "not a forecast" in predicted(run, folder, lag)[1]
     assert "untested" in predicted(run, folder, lag.assign(u=5 * lag.u), "warmup=10")[1]
     assert "Check the units" in predicted(run, folder, lag.assign(y=1e3 * lag.y), "warmup=3")[1]
-    holed = lag.assign(y=lag.y.where((lag.index != 2) & (lag.index < 100)))
+    holed = lag.assign(y=lag.y.where((lag.index != 2) & ((lag.index < 100) | (lag.index > 115))))
     assert "100 row(s) are warm-up" in predicted(run, folder, holed)[1]
 
 

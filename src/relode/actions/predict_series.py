@@ -13,6 +13,8 @@ from relode.errors import InputError
 from relode.models.series import SeriesModel
 from relode.models.series_state import Trials
 
+MOST_LOST = 3  # readings in a row, at their usual spacing
+
 
 def predict(model: SeriesModel, settings: Settings, stored: Settings) -> list[str]:
     table, notes = read_input(settings, stored, keep_empty=stored.data.dt is not None), list[str]()
@@ -58,8 +60,11 @@ def predict(model: SeriesModel, settings: Settings, stored: Settings) -> list[st
 
 
 def _warmup(record: Record, wanted: int | None, table: Table) -> int:
-    """By default, up to the last row that has an output: a lost reading does not end it."""
+    """By default the leading rows that have outputs. A few lost readings do not end them."""
     measured = record[:wanted].measured
+    if wanted is None and len(gaps := np.diff(measured)):
+        ends = np.flatnonzero(gaps > (MOST_LOST + 1) * np.quantile(gaps, 0.5, method="lower"))
+        measured = measured[: ends[0] + 1] if len(ends) else measured
     if not len(measured):
         raise InputError(
             f"The warm-up of {record.name}, from {table.where(record.rows[0])}, holds no output, so the state is "

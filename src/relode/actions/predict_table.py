@@ -25,7 +25,13 @@ def predict(model: TablePredictor, settings: Settings, stored: Settings) -> list
             f"{len(far)} row(s), first {table.where(far[0])}, have an input over {FAR} deviations from its training "
             "mean, where the model only extrapolates. Check the units."
         )
-    write_table(str(settings.output), predictions(model, inputs))
+    # Rows of empty cells keep the others in line, and get no prediction. Those at the end are left out.
+    blank = np.trim_zeros(~table.blank(), "b") == 0
+    result = {
+        name: [None if is_blank else value for value, is_blank in zip(values, blank, strict=False)]
+        for name, values in predictions(model, inputs).items()
+    }
+    write_table(str(settings.output), result)
     return table.notes + notes
 
 
@@ -36,6 +42,6 @@ def predictions(model: Predictor, inputs: torch.Tensor) -> dict[str, Any]:
         row = int((~outputs.isfinite()).any(1).nonzero()[0]) + 1
         raise InputError(f"The prediction for row {row} is not finite. Check the size of its inputs.")
     if model.classes is None:
-        return dict(zip(model.targets, outputs.T.numpy(), strict=True))
-    chances = {f"p_{name}": p for name, p in zip(model.classes, outputs.softmax(1).T.numpy(), strict=True)}
+        return dict(zip(model.targets, outputs.T.tolist(), strict=True))
+    chances = {f"p_{name}": p for name, p in zip(model.classes, outputs.softmax(1).T.tolist(), strict=True)}
     return {model.targets[0]: [model.classes[index] for index in outputs.argmax(1).tolist()], **chances}

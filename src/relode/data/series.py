@@ -88,7 +88,8 @@ def read_records(
     times = _times(table, columns, notes)
     is_clock = columns.time is not None and not columns.dated and table.kind(columns.time) == "date"
     records = []
-    for name, rows in _groups(table, columns.group, ~np.isnan(times)):
+    usable = ~np.isnan(times) & ~(table.blank() & (columns.group is not None))
+    for name, rows in _groups(table, columns.group, usable):
         if is_clock:
             _pass_midnight(table, rows, times, notes)
         if columns.dt is None:

@@ -118,6 +118,10 @@ class Table:
         """The cells as written, without surrounding space."""
         return self._column(column).cells.to_pylist()
 
+    def blank(self) -> np.ndarray:
+        """Which rows have nothing in any cell."""
+        return np.logical_and.reduce([matches(column.cells, "") for column in self._columns.values()])
+
     def _column(self, column: str | int) -> Column:
         return self._columns[self.find(column)]
 
