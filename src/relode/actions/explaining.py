@@ -36,12 +36,14 @@ def explained(error: BaseException, overrides: Iterable[str] = ()) -> str:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
         if extra := EXTRAS.get(error.missing_cfg_file):
-            return f"{group}={option} needs the extra '{extra}'. In relode's folder, run: pip install '.[{extra}]'"
+            return f"{group}={option} needs the extra '{extra}': pip install 'relode[{extra}]'"
         return f"'{option}' is not an option of {group}. {suggest(option, error.options)}"
     if found := re.match(r"Could not override '([^']+)'\. To append", text):
         if found[1].startswith("hydra."):
             return f"'{found[1]}' is not a setting of this launcher or sweeper. --cfg hydra lists theirs."
         chosen = dict(word.partition("=")[::2] for word in overrides)
+        if chosen.get("action") in ("predict", "export", "report") and "." in found[1]:
+            return f"action={chosen['action']} does not take '{found[1]}': the saved run's settings decide."
         return str(unknown_key(found[1], chosen.get(found[1].partition(".")[0])))
     if text.startswith("Error merging override") and error.__cause__:
         return f"{text.removeprefix('Error merging override ')} cannot be used. {explained(error.__cause__)}."

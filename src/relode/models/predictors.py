@@ -49,7 +49,7 @@ class Predictor(Model):
             self.target_mean, self.target_deviation = targets.mean(0), _deviation(targets)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self.network(self.scaled(inputs.to(self.mean.dtype)))
+        outputs = self.network(self.scaled(torch.as_tensor(inputs, dtype=self.mean.dtype)))
         return outputs if self.classes else outputs * self.target_deviation + self.target_mean
 
     @torch.no_grad()

@@ -19,9 +19,8 @@ Times = Tensor | np.ndarray | Sequence[float]
 
 def check_state(y0: Tensor) -> None:
     if not isinstance(y0, Tensor) or not y0.is_floating_point():
-        raise InputError(
-            f"y0 must be a floating-point tensor, not {getattr(y0, 'dtype', type(y0).__name__)}."
-        )
+        found = y0.dtype if isinstance(y0, Tensor) else type(y0).__name__
+        raise InputError(f"y0 must be a floating-point tensor, not {found}.")
 
 
 def read_times(times: Times, y0: Tensor) -> np.ndarray:

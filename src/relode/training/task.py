@@ -110,7 +110,8 @@ class Task:
             )
             metrics["refined/warning"] = (
                 f"Under a much finer solver {key} goes from {before:.4g} to {after:.4g}: the model has overfitted "
-                f"its discretisation, and holds for this solver only. For a true ODE, train with {remedy}."
+                f"its discretisation. Its predictions use the solver it was trained with, so they stand, but its field "
+                f"is no law. For a true ODE, train with {remedy}."
             )
         return metrics
 
