@@ -44,7 +44,7 @@ def test_the_main_job_classifies_the_circle_and_shows_it(tmp_path):
     assert (relode.load(folder)(points).argmax(1) == (radii > 1)).double().mean() > 0.98
 
 
-@pytest.mark.parametrize("field", ["layer", "mlp"])
+@pytest.mark.parametrize("field", ["layer", pytest.param("mlp", marks=pytest.mark.slow)])
 def test_every_gradient_mode_takes_the_same_steps(run, undrawn, field):
     def weights(*more):
         result = run(f"field={field}", "data.points=20", "optimizer=sgd", "trainer.max_steps=2", *more)

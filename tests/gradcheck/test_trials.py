@@ -40,7 +40,7 @@ def examine(fit, mode="direct", solver=None):
     return examiner, examiner.trials()[1]
 
 
-@pytest.mark.parametrize("steps", [0, 40], ids=["start", "trained"])
+@pytest.mark.parametrize("steps", [pytest.param(0, marks=pytest.mark.slow), 40], ids=["start", "trained"])
 def test_every_wrong_gradient_is_caught_and_the_right_one_is_not(monkeypatch, steps):
     fit = problem(OWN, steps)
     assert (fit.loss() < 1e-20) == bool(steps)

@@ -23,12 +23,15 @@ def test_blow_up_is_named_with_its_time(method):
     assert (error.reason, error.time) == ("blow-up", pytest.approx(1, abs=0.01))
 
 
-@pytest.mark.parametrize("method", ADAPTIVE_METHODS)
-def test_a_stiff_problem_spends_the_budget(method):
+@pytest.mark.parametrize(
+    ("method", "budget"),
+    [*((method, 300) for method in ADAPTIVE_METHODS), pytest.param("dopri5", None, marks=pytest.mark.slow)],
+)
+def test_a_stiff_problem_spends_the_budget(method, budget):
     def van_der_pol(t, y):
         return torch.stack([y[1], 1000 * (1 - y[0] ** 2) * y[1] - y[0]])
 
-    solver = Adaptive(method, budget=None if method == "dopri5" else 300)
+    solver = Adaptive(method, budget=budget)
     error = failure(van_der_pol, ONE.new_tensor([2, 0]), [0, 3000], solver=solver)
     assert error.reason == "step budget"
     assert "stiff" in str(error)

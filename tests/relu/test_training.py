@@ -99,7 +99,7 @@ def test_a_restored_task_has_the_loss_of_the_saved_net(run, undrawn):
     assert in_own_units == pytest.approx(result.metrics["test/mse"], rel=0.02)
 
 
-def test_the_study_trains_each_net_as_a_run_of_its_own_would(run, undrawn):
+def test_the_study_trains_each_net_as_a_run_of_its_own_would(run):
     choices = ("model.depth=2", "data.points=64", "data.function=cube")
     folder = run("experiment=trained_by_start", *choices).folder
     rows = list(csv.DictReader((folder / "trained_by_start.csv").read_text().splitlines()))

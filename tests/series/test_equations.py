@@ -52,7 +52,9 @@ def pelts(p, t):
     return odeint(slope, p[4:], t, rtol=1e-11, atol=1e-11)
 
 
-@pytest.mark.parametrize("residuals", ["scaled", "raw", "log"])
+@pytest.mark.parametrize(
+    "residuals", ["scaled", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("raw", "log"))]
+)
 def test_parameters_and_their_errors_are_those_of_least_squares(run, saved, field, residuals):
     t, truth = np.arange(14.0), [0.5, 0.01, 0.9, 0.027, 30, 10]
     data = pelts(truth, t) * np.exp(0.1 * np.random.default_rng(0).normal(size=(14, 2)))
@@ -80,6 +82,7 @@ def test_a_hidden_state_is_in_the_datas_units(run, saved, field):
     assert relode.load(result.folder, trust=True).simulate(t, x[:5]).outputs[:, 0] == pytest.approx(x, abs=1)
 
 
+@pytest.mark.slow
 def test_parameters_that_the_data_leave_free_get_no_error(run, saved, field, lag):
     metrics = run(*field("Lag", a=2, b=3, c=4), *saved(lag[:40]), "data.inputs=[u]").metrics
     assert metrics["parameters/a"] * metrics["parameters/b"] == pytest.approx(1, abs=1e-3)
@@ -87,6 +90,7 @@ def test_parameters_that_the_data_leave_free_get_no_error(run, saved, field, lag
     assert "do not determine a, b" in metrics["parameters/warning"]
 
 
+@pytest.mark.slow
 def test_a_neural_term_supplies_what_the_equations_lack(run, saved, field, lag):
     rows = lag.assign(y=lag.y + 2)[:60]
     arguments = [*field("Lag", a=1, b=1, c=1), *saved(rows), "data.inputs=[u]", "trainer.max_steps=24"]

@@ -26,6 +26,7 @@ def test_a_cosine_gets_a_hidden_state(run, saved):
 
 
 @pytest.mark.parametrize(("more", "bound"), [([], 0.05), (["optimizer=adam", "model.decay=1e-6"], 0.4)])
+@pytest.mark.slow
 def test_the_cubic_spiral_does_not_collapse(run, saved, more, bound):
     t, matrix = np.linspace(0, 5, 100), np.array([[-0.1, 2], [-2, -0.1]])
     x, y = odeint(lambda u, _: u**3 @ matrix, [2, 0], t).T
@@ -58,6 +59,7 @@ def test_the_held_out_rows_inform_nothing(run, saved, lag):
     assert weights[0] == weights[1]
 
 
+@pytest.mark.slow
 def test_whole_records_are_simulated_from_their_first_row_and_dose(run, saved):
     rng, records = np.random.default_rng(0), []
     for subject, dose in enumerate(rng.uniform(2, 6, 10)):
@@ -77,6 +79,7 @@ def test_a_saturated_sensor_hides_nothing_from_the_fit(run, saved):
     assert share(result) < 1e-3
 
 
+@pytest.mark.slow
 def test_noise_is_no_better_than_a_constant(run, saved):
     noise = np.random.default_rng(0).normal(size=100)
     result = run(*saved({"t": np.arange(100), "y": noise}), "model.latent=0", ONE)
@@ -106,6 +109,7 @@ def test_the_figures_show_the_band_the_split_and_names_as_text(run, saved, lag, 
     assert {"95 % band", "split", "data"} < {text.get_text() for text in figures["fit"].legends[0].texts}
 
 
+@pytest.mark.slow
 def test_the_pelts_are_fitted_through_both_cycles(run, measured):
     path = measured / "hudson-bay-lynx-hare.csv"
     columns = ["data.time=Year", "data.outputs=[Hare,Lynx]", "model.ensemble=3"]

@@ -81,6 +81,7 @@ def test_a_member_that_diverges_is_left_out_with_a_warning(folder, lag):
 
 
 @pytest.mark.parametrize("more", [[], ["optimizer=adam", "trainer.max_steps=60"]], ids=["search", "adam"])
+@pytest.mark.slow
 def test_a_fit_interrupted_in_every_stage_ends_on_the_same_bits(command, run, saved, lag, monkeypatch, more):
     rows = lag.assign(y=lag.y + 0.3 * lag.y**2)[:30]
     monkeypatch.setattr("relode.training.tasks.series.task.MOST_FOLDS", 1)
