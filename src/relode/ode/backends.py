@@ -10,8 +10,8 @@ from relode.ode.solvers import Adaptive, Solver
 from relode.ode.stepping import Scheme
 
 BACKENDS = ("auto", "torch", "fused")
-# Past this many weights at one node, PyTorch's matrix products are the faster.
-MOST_FUSED_WEIGHTS = 17_000 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 5000
+# Past this many weights at one node, PyTorch's matrix products are the faster: the kernels' sums outgrow the cache.
+MOST_FUSED_WEIGHTS = 10_000 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 5000
 
 
 def check_backend(backend: str, solver: Solver, gradient: str = "direct") -> None:
