@@ -4,6 +4,6 @@ study: widths
 solver:
   steps: 8
 field:
-  horizon: 8.0
+  horizon: 4.0
 model:
-  decay: 1.0e-6
+  decay: 1.0e-4
