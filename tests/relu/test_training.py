@@ -38,6 +38,12 @@ def test_the_largest_error_is_halved_in_the_functions_own_units(run, undrawn):
     assert largest <= result.metrics["test/max_error"] < 1.01 * largest
 
 
+def test_a_start_that_training_cannot_beat_is_kept_and_named(run, undrawn):
+    result = run("model=width3", "model.loss=max", "seed=4")
+    assert misses(result.folder, torch.square).abs().max().item() <= 0.501 * 4.0**-6
+    assert "No trained net" in result.out
+
+
 def test_the_cube_is_learnt_with_no_dead_unit(run, undrawn):
     result = run("model=width3", "data.function=cube")
     mse = misses(result.folder, lambda x: x**3).square().mean().item()

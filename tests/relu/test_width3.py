@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relode.errors import InputError
+from relode.optim.fit import Fit
+from relode.optim.gauss_newton import GaussNewton
 from relode.relu.measure import dead_units, measure
-from relode.relu.minimax import Minimax
+from relode.relu.minimax import POWERS, Power, centred
 from relode.relu.products import square_net
 from relode.relu.width3 import Scaled, TentNet, constructed_start, random_start, tent_start
 
@@ -66,25 +68,36 @@ def test_the_random_start_follows_the_seed_and_has_kaimings_variance():
     assert torch.cat(nets[1:]).var() == pytest.approx(2 / 3, rel=0.25)
 
 
-def test_minimax_halves_the_hand_set_error_and_keeps_that_net_through_a_bad_round():
-    problem, net = Scaled("square"), square_net(5)
-    minimax = Minimax(net, problem, *problem.points(256))
-    net[0].weight.data *= 0.9
-    minimax.update()
-    assert measure(minimax.best, "square", (0, 1)).max_error == pytest.approx(4.0**-6 / 2)
+def test_centring_halves_the_hand_set_error():
+    error, net = centred(square_net(5), Scaled("square"))
+    assert error == pytest.approx(4.0**-6 / 2)
+    assert measure(net, "square", (0, 1)).max_error == pytest.approx(error)
 
 
-def test_lawsons_weights_lead_to_the_minimax_line():
+@pytest.mark.parametrize("power", POWERS)
+def test_a_powers_least_squares_problem_has_its_slope_and_curvature(power):
+    outputs, criterion = torch.linspace(-3, 3, 40, dtype=torch.float64)[:, None], Power(power, 2.0)
+
+    def summed(values):
+        return len(values) * criterion(values, torch.zeros_like(values))
+
+    roots, residuals = criterion.whitened(outputs, torch.zeros_like(outputs))
+    torch.testing.assert_close(2 * roots[:, 0] * residuals, torch.func.grad(summed)(outputs))
+    curvatures = torch.autograd.functional.hessian(summed, outputs).squeeze().diagonal()
+    torch.testing.assert_close(2 * roots.flatten() ** 2, curvatures)
+
+
+def test_rising_powers_lead_to_the_minimax_line():
     problem, line = Scaled("exp"), torch.nn.Sequential(torch.nn.Linear(1, 1, dtype=torch.float64))
     inputs, outputs = problem.points(256)
-    minimax = Minimax(line, problem, inputs, outputs)
-    for _ in range(12):
-        fitted = np.polyfit(inputs[:, 0], outputs[:, 0], 1, w=minimax.weights[:, 0].sqrt())
-        line[0].weight.data[:], line[0].bias.data[:] = fitted.tolist()
-        minimax.update()
-    slope = np.e - 1
+    for power in POWERS:
+        largest = (line(inputs) - outputs).abs().max().item()
+        fit, optimizer = Fit(line, inputs, outputs, Power(power, largest)), GaussNewton(line.parameters())
+        for _ in range(25):
+            optimizer.step(objective=fit)
+    slope, best = np.e - 1, problem.unscale(centred(line, problem)[1])
     least = (1 - slope + slope * np.log(slope)) / 2
-    assert measure(problem.unscale(minimax.best), "exp", (0, 1)).max_error == pytest.approx(least, rel=0.01)
+    assert measure(best, "exp", (0, 1)).max_error == pytest.approx(least, rel=0.01)
 
 
 def test_a_depth_past_the_limit_is_refused():

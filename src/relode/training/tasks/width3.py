@@ -13,7 +13,7 @@ from relode.optim.criteria import Criterion
 from relode.optim.fit import Fit
 from relode.relu.checks import checked_count
 from relode.relu.measure import dead_units, measure, sample
-from relode.relu.minimax import Minimax, WeightedSquares
+from relode.relu.minimax import POWERS, Power, centred
 from relode.relu.pieces import linear_pieces
 from relode.relu.targets import resolve
 from relode.relu.tents import UNIT
@@ -24,7 +24,6 @@ from relode.training.task import Figures, Metrics, Task
 from relode.training.tasks.function import FunctionTask, errors
 
 MOST_POINTS = 2**18
-ROUNDS = 12  # of Lawson's reweighting
 # The most steps of the stage that trains every weight, and the relative progress in ten below which it stops.
 EFFORT = {"gauss_newton": (200, 2e-3), "lbfgs": (1000, 1e-4), "adam": (2000, 0.0), "sgd": (2000, 0.0)}
 
@@ -38,7 +37,7 @@ class Trainee:
     def __init__(self, task: Task, problem: Scaled, depth: int, inits: Sequence[str]) -> None:
         self.task, self.problem = task, problem
         self.optimizer, self.is_minimax = task.optimizer("gauss_newton"), task.settings.model.loss == "max"
-        self.stage_count = len(inits) + ("tent" in inits) + ROUNDS * self.is_minimax
+        self.stage_count = len(inits) + ("tent" in inits) + len(POWERS) * self.is_minimax
         count = task.settings.data.points or min(max(32 * 2**depth, 1024), 2**14)
         drawn = problem.points(limits.check_count("data.points", count, MOST_POINTS))
         self.inputs, self.outputs = (task.tensor(values) for values in drawn)
@@ -49,7 +48,7 @@ class Trainee:
             "random": lambda: random_start(depth),
         }
         self.starts = {init: makers[init]().to(self.inputs) for init in inits}
-        self.init, self.net = inits[0], self.starts[inits[0]]
+        self.init, self.net, self.is_untrained = inits[0], self.starts[inits[0]], False
 
     def plain(self) -> nn.Sequential:
         return self.net.sequential().to(self.inputs) if isinstance(self.net, TentNet) else self.net
@@ -62,28 +61,32 @@ class Trainee:
 
     def stages(self, title: str = "") -> Generator[Stage, Outcome, str | None]:
         """Returns why training diverged, if it did."""
-        trained = []
+        trained, kept = [], []
         for init, net in self.starts.items():
             self.init, self.net = init, net
             if isinstance(self.net, TentNet):
                 if error := (yield self._stage(f"{title}tents' peaks and sum", self.fit(), 1 / 4)).error:
                     return error
                 self.net = self.plain()
+            if self.is_minimax:  # Least squares can leave a peak of error that no small step removes.
+                kept.append((*centred(self.net, self.problem), init, init != "tent"))
             if error := (yield self._stage(f"{title}every weight, {self.init} start", self.fit(), 1)).error:
                 return error
             trained.append((self.held_out_error(), self.init, self.net))
         _, self.init, self.net = min(trained)
         if not self.is_minimax:
             return None
-        minimax = Minimax(self.net, self.problem, self.inputs, self.outputs)
-        for index in range(ROUNDS):
-            objective = self.fit(WeightedSquares(minimax.weights))
-            stage = self._stage(f"{title}largest error, round {index + 1} of {ROUNDS}", objective, 1 / 25)
+        kept.append((*centred(self.net, self.problem), self.init, False))
+        for power in POWERS:
+            largest = (self.net(self.inputs) - self.outputs).abs().max().item()
+            objective = self.fit(Power(power, max(largest, torch.finfo(self.task.dtype).eps)))
+            stage = self._stage(f"{title}error to the power {power}", objective, 1 / 8)
             stage.validate = None
             if error := (yield stage).error:
                 break
-            minimax.update()
-        self.net = minimax.best.to(self.inputs)
+            kept.append((*centred(self.net, self.problem), self.init, False))
+        _, best, self.init, self.is_untrained = min(kept, key=lambda candidate: candidate[0])
+        self.net = best.to(self.inputs)
         return error
 
     def _stage(self, name: str, objective: Fit, share: float) -> Stage:
@@ -163,6 +166,10 @@ class Width3Task(FunctionTask):
         if degree > 2:
             self.notes.append(
                 "The hand-set net is that of the parabola through the function's ends and middle."
+            )
+        if self.trainee.is_untrained:
+            self.notes.append(
+                "No trained net had a smaller largest error than the start, shifted to err equally above and below."
             )
         dead = f"{lost} of its {3 * self.depth} units are dead: zero on the whole interval."
         remedy = "" if self.trainee.init == "tent" else " model.init=tent starts with every unit alive."
