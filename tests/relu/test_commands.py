@@ -25,6 +25,7 @@ def test_the_square_attains_its_error_at_depth_20_and_loads_as_a_plain_net(run, 
     assert "trainer.max_steps has no effect" in result.out
     assert [type(layer) for layer in model.net] == [nn.Linear, nn.ReLU] * 20 + [nn.Linear]
     torch.testing.assert_close(model(x), x**2, rtol=0, atol=3e-13)
+    assert model([[0.1]]).item() == pytest.approx(0.01, rel=0, abs=3e-13)
     for outside in (1.01, -1e-9, torch.nan):
         with pytest.raises(relode.InputError, match=r"outside \[0.0, 1.0\]"):
             model(torch.tensor([[0.5], [outside]]))

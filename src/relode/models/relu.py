@@ -48,7 +48,8 @@ class ReluNet(Model):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """An exported graph cannot raise an error, so it gives NaN outside the interval."""
-        inputs = torch.as_tensor(inputs)
+        if not isinstance(inputs, Tensor):
+            inputs = torch.tensor(np.asarray(inputs))  # PyTorch alone would round a list to float32.
         if inputs.ndim == 0 or inputs.shape[-1] != 1:
             raise InputError(f"The net takes the shape (n, 1), not {tuple(inputs.shape)}.")
         inside, dtype = self.covers(inputs), next(self.parameters()).dtype
