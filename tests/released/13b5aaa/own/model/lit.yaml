@@ -1,0 +1,2 @@
+_target_: nets.Lit
+width: 3

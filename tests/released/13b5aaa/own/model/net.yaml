@@ -1,0 +1,2 @@
+_target_: nets.Net
+width: 3

@@ -1,0 +1,6 @@
+- data=table
+- data.path=table.csv
+- data.target=kind
+- model.decay=1e-3
+- field.width=4
+- trainer.max_steps=40

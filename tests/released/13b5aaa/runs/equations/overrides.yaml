@@ -1,0 +1,5 @@
+- data=series
+- data.path=series.csv
+- data.time=t
+- field=equations
+- field.path=lag.ode

@@ -1,0 +1,5 @@
+- +field._target_=gated.Gated
+- data.points=60
+- solver.steps=4
+- optimizer=adam
+- trainer.max_steps=8

@@ -1,0 +1,9 @@
+action: train
+seed: 0
+backend: auto
+data:
+  kind: function
+model:
+  kind: square
+  depth: 4
+trainer: {}

@@ -1,0 +1,2 @@
+- model=square
+- model.depth=4

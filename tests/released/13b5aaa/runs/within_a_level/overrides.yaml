@@ -1,0 +1,5 @@
+- data.points=60
+- solver.steps=4
+- optimizer=lbfgs
+- model.levels=2
+- trainer.max_steps=12

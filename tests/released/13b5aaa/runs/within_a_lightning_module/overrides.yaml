@@ -1,0 +1,7 @@
+- --config-dir=/tmp/relode-release/own
+- data=table
+- data.path=table.csv
+- data.target=kind
+- data.batch_size=8
+- trainer.max_steps=12
+- model=lit

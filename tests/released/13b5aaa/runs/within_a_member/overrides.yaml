@@ -1,0 +1,9 @@
+- data=series
+- data.path=series.csv
+- data.time=t
+- data.inputs=[u]
+- data.outputs=[y]
+- field.hidden=[3]
+- model.latent=0
+- model.ensemble=2
+- trainer.max_steps=36

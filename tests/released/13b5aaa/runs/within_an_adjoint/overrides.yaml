@@ -1,0 +1,4 @@
+- data=cubic
+- data.points=5
+- gradient=adjoint
+- trainer.max_steps=8

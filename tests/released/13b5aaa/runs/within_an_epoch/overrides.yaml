@@ -1,0 +1,5 @@
+- data.points=60
+- solver.steps=4
+- optimizer=adam
+- data.batch_size=16
+- trainer.max_steps=14

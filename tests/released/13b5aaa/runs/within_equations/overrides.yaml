@@ -1,0 +1,6 @@
+- data=series
+- data.path=series.csv
+- data.time=t
+- field=equations
+- field.path=lag.ode
+- trainer.max_steps=6

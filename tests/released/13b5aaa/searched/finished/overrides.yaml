@@ -1,0 +1,7 @@
+- data=series
+- data.path=series.csv
+- data.time=t
+- data.inputs=[u]
+- data.outputs=[y]
+- field.hidden=[3]
+- model.ensemble=2

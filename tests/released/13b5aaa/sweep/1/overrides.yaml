@@ -1,0 +1,4 @@
+- data.points=60
+- solver.steps=4
+- gradient=adjoint
+- trainer.max_steps=4
