@@ -8,7 +8,6 @@ defaults:
   - gradient: direct
   - field: layer
   - data: circle
-  - hydra/ready@data: null  # filled in for data=series with field=equations
   - model: resnet
   - logger: tensorboard
   - callbacks: none

@@ -14,4 +14,4 @@ data:
   saturation: null
   outliers: null
   delay: null
-  test_fraction: 0.2
+  test_fraction: null  # 0.2, but 0 for field=equations

@@ -24,7 +24,6 @@ from relode.errors import InputError
 MOST_JOBS = 10_000
 # If none of the first so many jobs can be composed, the command itself is taken to be wrong.
 PROBES = 24
-ALL_ROWS = "hydra/ready@data=equations"  # a default that follows two groups, which Hydra cannot express
 REFUSAL = "refusal"  # the key under which a job that cannot be composed is told why
 
 
@@ -71,9 +70,6 @@ class Composer(ConfigLoaderImpl):
         self, config_name: str | None, overrides: list[str], run_mode: RunMode, *more: Any, **named: Any
     ) -> DictConfig:
         config = super().load_configuration(config_name, overrides, run_mode, *more, **named)
-        is_typed = OmegaConf.select(config, "field.kind") == "equations"
-        if is_typed and config.hydra.runtime.choices.get("data") == "series" and ALL_ROWS not in overrides:
-            config = super().load_configuration(config_name, [ALL_ROWS, *overrides], run_mode, *more, **named)
         if run_mode == RunMode.RUN and config.hydra.mode == RunMode.MULTIRUN and not self.is_sweep:
             raise InputError("These settings are those of a sweep. Put -m first.")
         unresolved: Any = OmegaConf.to_container(config.hydra.run)

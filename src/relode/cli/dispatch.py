@@ -21,8 +21,8 @@ ACCEPTED = {
     "predict": ("run", "input", "output", "warmup", *(f"data.{key}" for key in READING)),
     "export": ("run", "output"),
     "report": ("run", "output", "metric"),
-    "gradcheck": ("run", "seed", "backend", "solver", "gradient", "data.path"),
-    "resume": ("resume", "data.path", "trainer.max_steps", "trainer.max_epochs", "trainer.max_time",
+    "gradcheck": ("run", "seed", "backend", "solver", "gradient", "data.path", "field.path"),
+    "resume": ("resume", "data.path", "field.path", "trainer.max_steps", "trainer.max_epochs", "trainer.max_time",
                "trainer.enable_progress_bar", "trainer.log_every_n_steps"),
 }  # fmt: skip
 

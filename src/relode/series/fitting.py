@@ -21,9 +21,9 @@ from relode.series.estimation.fitter import EquationFitter
 from relode.series.fitter import SeriesFitter
 from relode.series.frames import Source, column_names, index_time, read_tables, sources_of
 from relode.series.keywords import Keywords, as_config, checked, equation_text, keyword_errors, ode_options
+from relode.series.options import usual_test_fraction
 from relode.series.result import EquationResult, FitResult, SeriesResult
 
-TEST_FRACTION = 0.2
 SECONDS_BEFORE_PROGRESS = 2.0  # a shorter fit is over before anyone wonders about it
 
 
@@ -88,7 +88,7 @@ def fit(
     """
     sources, text = sources_of(data), equation_text(equations, field)
     if test_fraction is None:
-        test_fraction = TEST_FRACTION if text is None else 0.0
+        test_fraction = usual_test_fraction(is_typed=text is not None)
     time = index_time(sources[0]) if time is None and dt is None else time
     named = {"time": time, "outputs": outputs, "inputs": inputs, "group": group}
     keywords: Keywords = checked(

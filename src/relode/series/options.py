@@ -8,6 +8,11 @@ from relode import limits
 from relode.options import Column, Columns, NotNegative, Options, Positive, Share, Whole, listed
 
 
+def usual_test_fraction(is_typed: bool) -> float:
+    """Records that equations are fitted to are short, so none of their rows is held out unless that is asked for."""
+    return 0.0 if is_typed else 0.2
+
+
 class RecordOptions(Options):
     time: Column | list[Column] | None = None
     dt: Positive | None = None

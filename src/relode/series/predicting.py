@@ -39,7 +39,7 @@ def predict_series(
     if has_std or len(model.members) > 1:
         for name, std in zip(model.outputs, stds.T, strict=True):
             add_column(result, f"{name}_std", std)
-    if any(marks) and model.growth is not None:  # a model of format 1 keeps its columns
+    if any(marks):
         add_column(result, "warning", marks.tolist())
     if 0 in warmups:
         notes.append(

@@ -10,6 +10,7 @@ from relode.cli.config.settings import PLUGGABLE, READING, Settings, classes_in
 from relode.data.paths import absolute, matching
 from relode.errors import InputError, suggest
 from relode.options import invalid
+from relode.series.options import usual_test_fraction
 from relode.training.options import FIXED
 
 
@@ -49,6 +50,8 @@ def parse_settings(config: dict[str, Any], has_globs: bool = False) -> Settings:
         settings.model.start = absolute(settings.model.start)
     if settings.solver.kind == "auto":
         settings.solver.kind = _usual_solver(settings)
+    if settings.data.kind == "series" and settings.data.test_fraction is None:
+        settings.data.test_fraction = usual_test_fraction(is_typed=settings.field.kind == "equations")
     _check_classes(settings)
     return settings
 
