@@ -25,7 +25,9 @@ POINTS = "data.points=60 solver.steps=4"
 TABLE = "data=table data.path=table.csv data.target=kind model.decay=1e-3 field.width=4"
 SERIES = "data=series data.path=series.csv data.time=t data.inputs=[u] data.outputs=[y] field.hidden=[3]"
 TYPED = "data=series data.path=series.csv data.time=t field=equations field.path=lag.ode"
-OWN = "--config-dir=own data=table data.path=table.csv data.target=kind data.batch_size=8 trainer.max_steps=12"
+OWN = (
+    "--config-dir=own data=table data.path=table.csv data.target=kind data.batch_size=8 trainer.max_steps=12"
+)
 # Each run's overrides, and the file that it predicts.
 RUNS = {
     "classifier": (f"{TABLE} trainer.max_steps=40", "table.csv"),

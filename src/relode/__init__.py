@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from relode.models.checkpoints import load
     from relode.ode.drop_in import odeint, odeint_adjoint, odeint_event
     from relode.ode.fields import AntisymmetricField, ConvField, HamiltonianField, LayerField, MLPField
+    from relode.ode.integrator import Integrator
     from relode.ode.sensitivity import Sensitivity
     from relode.ode.solve import solve
     from relode.ode.solvers import Adaptive, FixedStep, Stats
@@ -26,6 +27,7 @@ _HOMES = {
     "errors": ["AccuracyWarning", "InputError", "RelodeError", "SolveError"],
     "ode.drop_in": ["odeint", "odeint_adjoint", "odeint_event"],
     "ode.fields": ["AntisymmetricField", "ConvField", "HamiltonianField", "LayerField", "MLPField"],
+    "ode.integrator": ["Integrator"],
     "ode.sensitivity": ["Sensitivity"],
     "ode.solve": ["solve"],
     "ode.solvers": ["Adaptive", "FixedStep", "Stats"],
@@ -44,6 +46,7 @@ __all__ = [
     "FixedStep",
     "HamiltonianField",
     "InputError",
+    "Integrator",
     "LayerField",
     "MLPField",
     "RelodeError",

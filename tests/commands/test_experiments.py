@@ -34,7 +34,7 @@ def test_an_arm_of_a_study_is_the_run_that_it_stands_for(run):
 
 def test_a_chosen_solver_serves_every_arm(run, undrawn):
     small = ["data.points=20", "solver=midpoint", "solver.steps=2", "trainer.max_steps=0"]
-    assert relode.load(run("experiment=stable_fields", *small).folder).numerics.solver.method == "midpoint"
+    assert relode.load(run("experiment=stable_fields", *small).folder).integrator.solver.method == "midpoint"
 
 
 @pytest.mark.parametrize(

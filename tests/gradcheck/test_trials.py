@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from relode.models.numerics import Numerics
 from relode.models.resnet import ResNet
+from relode.ode.integrator import Integrator
 from relode.ode.solvers import Adaptive, FixedStep
 from relode.optim.criteria import CrossEntropy
 from relode.optim.fit import Fit
@@ -23,7 +23,7 @@ WEIGHTS = pytest.mark.parametrize("steps", [0, 15], ids=["start", "trained"])
 
 def problem(field, steps):
     """With few samples, so that training ends at a minimum."""
-    network = ResNet(2, 1, [2], [field], 1.0, Numerics(FixedStep("euler", 2), backend="torch"))
+    network = ResNet(2, 1, [2], [field], 1.0, Integrator(FixedStep("euler", 2), backend="torch"))
     inputs = torch.randn(6, 2)
     fit = Fit(network, inputs, inputs.prod(1, keepdim=True))
     optimizer = GaussNewton(trainable(fit), damping=1e-2)
@@ -33,9 +33,9 @@ def problem(field, steps):
 
 
 def examine(fit, mode="direct", solver=None):
-    numerics = fit.network.layers[1].numerics
-    numerics.solver = solver or numerics.solver
-    flat = FlatLoss(fit, numerics)
+    integrator = fit.network.layers[1].integrator
+    integrator.solver = solver or integrator.solver
+    flat = FlatLoss(fit, integrator)
     test = GradientTest(flat, flat, mode, seed=0)
     return test, test.checks()[1]
 

@@ -182,12 +182,17 @@ def test_torchdiffeq_can_solve_a_built_in_field():
 
 def test_a_replayed_solve_has_the_direct_gradient_as_its_derivative():
     solver, y0 = Replay("dopri5", 1e-2, 1e-2), ONE.clone().requires_grad_()
-    assert torch.autograd.gradcheck(
-        lambda y: solve(bell, y, [0, 1, 3], solver=solver), y0, rtol=1e-7, atol=1e-8
-    )
-    own = Adaptive("dopri5", 1e-2, 1e-2)
-    replayed, chosen = (solve(bell, y0, [0, 1, 3], solver=each) for each in (solver, own))
-    torch.testing.assert_close(replayed, chosen, rtol=0, atol=1e-14)
+
+    def twice(y, solver):
+        """Each solve has steps of its own, though the field and the number of times are the same."""
+        return solve(bell, solve(bell, y, [0, 0.1, 0.2], solver=solver)[-1], [0, 1, 3], solver=solver)
+
+    def replayed(y):
+        solver.rewind()
+        return twice(y, solver)
+
+    assert torch.autograd.gradcheck(replayed, y0, rtol=1e-7, atol=1e-8)
+    torch.testing.assert_close(replayed(y0), twice(y0, Adaptive("dopri5", 1e-2, 1e-2)), rtol=0, atol=1e-14)
 
 
 def test_leapfrog_is_symplectic():

@@ -10,8 +10,8 @@ from torch import nn
 from torch.autograd.functional import hessian, jacobian
 
 from relode.errors import SolveError
-from relode.models.numerics import Numerics
 from relode.models.resnet import ResNet
+from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
 from relode.optim import fit as fitting
 from relode.optim import systems
@@ -33,7 +33,7 @@ def double(monkeypatch):
 
 def resnet(control="piecewise_constant", backend="torch", kind="layer", **layout):
     field = {"kind": kind, "width": 2, "nodes": 3, "horizon": 1.0, "control": control}
-    network = ResNet(2, 3, [2], [field], 1.0, Numerics(FixedStep("euler", 3), backend=backend), **layout)
+    network = ResNet(2, 3, [2], [field], 1.0, Integrator(FixedStep("euler", 3), backend=backend), **layout)
     assign(trainable(network), 0.5 * torch.randn_like(flatten(trainable(network))))
     return network
 

@@ -39,7 +39,10 @@ def copied(release, tmp_path, command):
 def moved(folder):
     """The overrides that tell a run where its files are now."""
     config = yaml.safe_load(Path(folder, "config.yaml").read_text())
-    paths = {"data.path": config["data"].get("path", [None])[0], "field.path": config.get("field", {}).get("path")}
+    paths = {
+        "data.path": config["data"].get("path", [None])[0],
+        "field.path": config.get("field", {}).get("path"),
+    }
     return [f"{key}={Path(path).name}" for key, path in paths.items() if path]
 
 

@@ -50,7 +50,7 @@ def exported(run):
 
 def expected(folder, inputs):
     model = relode.load(folder)
-    with model.numerics.using(backend="torch"), torch.no_grad():
+    with model.integrator.using(backend="torch"), torch.no_grad():
         return model(inputs)
 
 

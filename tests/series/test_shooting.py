@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relode import FixedStep, MLPField
-from relode.models.numerics import Numerics
+from relode.ode.integrator import Integrator
 from relode.optim.objective import assign, flatten, trainable
 from relode.optim.shooting import Decay, Shooting, StatePrior, Track, Tracks, objective, windows, windows_of
 
@@ -29,8 +29,8 @@ def problem(backend, limits=FREE):
     cut, weights = windows_of(random_tracks([14, 5, 9], limits), 4), flatten(trainable(field))
     decay = Decay(torch.full_like(weights, 0.01), weights / 2, torch.zeros_like(weights, dtype=torch.bool))
     prior = StatePrior(torch.randn(2, 2).double(), torch.randn(3, 2).double())
-    numerics = Numerics(FixedStep("rk4"), backend=backend)
-    return Shooting(field, cut, torch.randn(len(cut), 2).double(), numerics, 2.0, decay, prior)
+    integrator = Integrator(FixedStep("rk4"), backend=backend)
+    return Shooting(field, cut, torch.randn(len(cut), 2).double(), integrator, 2.0, decay, prior)
 
 
 @torch.no_grad()
@@ -90,7 +90,7 @@ def test_a_stepped_input_is_exact_across_its_jumps(lag, length):
     outputs = lag[["y"]].to_numpy()
     tracks = Tracks([Track.through(lag.t.to_numpy(), outputs, lag[["u"]].to_numpy(), "zoh", FREE)], LIKE)
     cut = windows_of(tracks, length)
-    states = cut.states(field, torch.tensor(outputs[cut.firsts]), Numerics(FixedStep("rk4", 16)))
+    states = cut.states(field, torch.tensor(outputs[cut.firsts]), Integrator(FixedStep("rk4", 16)))
     assert states.numpy() == pytest.approx(outputs, abs=1e-9)
 
 
@@ -100,5 +100,5 @@ def test_a_repeated_time_is_a_jump_of_an_interpolated_input(hold):
     assign(trainable(field), torch.tensor([0.0, 1.0, 0.0]))
     times, inputs = np.array([0.0, 1, 2, 2, 3, 4]), np.array([[0.0], [1], [2], [-5], [-5], [-5]])
     cut = windows_of(Tracks([Track.through(times, np.zeros((6, 1)), inputs, hold, FREE)], LIKE))
-    states = cut.states(field, LIKE.new_zeros(1, 1), Numerics(FixedStep("rk4")))
+    states = cut.states(field, LIKE.new_zeros(1, 1), Integrator(FixedStep("rk4")))
     assert states[:, 0].tolist() == pytest.approx([0, 0.5, 2, 2, -3, -8])

@@ -11,6 +11,7 @@ from relode.equations.system import System
 from relode.ode.fused.differentiated import Differentiated
 from relode.ode.fused.record_slopes import Code
 from relode.ode.graph.graph import Graph, Value, concatenate
+from relode.timing import off_the_clock
 
 
 class _Switching(SystemLowering):
@@ -100,4 +101,5 @@ class Compiled:
 
 @lru_cache(maxsize=64)
 def compiled(system: System, quantities: tuple[str, ...], clock: str | None) -> Compiled:
-    return Compiled(system, quantities, clock)
+    with off_the_clock():
+        return Compiled(system, quantities, clock)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from relode.errors import InputError
-from relode.models.numerics import Numerics
+from relode.ode.integrator import Integrator
 
 # The stable names under which checkpoints know the models.
 KINDS = {
@@ -24,7 +24,7 @@ class Model(nn.Module):
     """A whole network in the data's own units. `type(model)(**model.spec())` rebuilds all but its tensors."""
 
     kind: ClassVar[str]
-    numerics: Numerics | None = None
+    integrator: Integrator | None = None
 
     def spec(self) -> dict[str, Any]:
         """The constructor's arguments, as plain containers of numbers and text."""

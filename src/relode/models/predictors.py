@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from relode.errors import InputError
 from relode.models.base import Model
-from relode.models.numerics import Numerics
 from relode.models.resnet import ResNet
+from relode.ode.integrator import Integrator
 from relode.targets import build
 
 # State entries that are evaluated at once, and the width that a user's module is taken to have.
@@ -37,8 +37,8 @@ class Predictor(Model):
         if solver is None:
             self.network = build("model", network, nn.Module)
         else:
-            self.numerics = Numerics.from_spec(solver)
-            self.network = ResNet(features, len(classes or targets), numerics=self.numerics, **network)
+            self.integrator = Integrator.from_spec(solver)
+            self.network = ResNet(features, len(classes or targets), integrator=self.integrator, **network)
         for name, size in (("", features), ("target_", len(classes or targets))):
             self.register_buffer(f"{name}mean", torch.zeros(size))
             self.register_buffer(f"{name}deviation", torch.ones(size))
@@ -48,7 +48,7 @@ class Predictor(Model):
             "targets": self.targets,
             "classes": self.classes,
             "network": self.layout,
-            "solver": self.numerics and self.numerics.spec,
+            "solver": self.integrator and self.integrator.spec,
         }
 
     def scaled(self, inputs: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class Predictor(Model):
     def chunk_size(self, inputs: Tensor) -> int:
         return max(
             CHUNK
-            // (max(self.layout["widths"] if self.numerics else [USUAL_WIDTH]) * inputs.shape[2:].numel()),
+            // (max(self.layout["widths"] if self.integrator else [USUAL_WIDTH]) * inputs.shape[2:].numel()),
             1,
         )
 
@@ -165,7 +165,7 @@ class ImagePredictor(Predictor):
         self.channels, self.size = channels, size or self.layout["size"]
 
     def spec(self) -> dict[str, Any]:
-        return super().spec() | {"channels": self.channels} | ({} if self.numerics else {"size": self.size})
+        return super().spec() | {"channels": self.channels} | ({} if self.integrator else {"size": self.size})
 
     def learn_scaling(self, inputs: Tensor, targets: Tensor) -> None:
         pixels = inputs.movedim(1, -1).flatten(0, -2)

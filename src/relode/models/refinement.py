@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from relode.errors import SolveError
-from relode.models.numerics import Numerics
+from relode.ode.integrator import Integrator
 from relode.ode.solvers import Adaptive
 
 Metrics = dict[str, Any]
@@ -14,14 +14,14 @@ MOST_SHARE_LOST, MOST_ERROR_GAINED = 0.01, 0.25
 
 
 def refined(
-    numerics: Numerics, metrics: Metrics, score: Callable[[], Metrics], key: str, floor: float
+    integrator: Integrator, metrics: Metrics, score: Callable[[], Metrics], key: str, floor: float
 ) -> Metrics:
     """`metrics`, and `score()` under the finer solver, with a warning if they disagree on `key`.
 
     An error that grows by less than `floor` does not count.
     """
     try:
-        with numerics.using(solver=numerics.refined()):
+        with integrator.using(solver=integrator.refined()):
             finer = score()
     except SolveError as error:
         warning = f"Under a much finer solver the model fails, so it depends on its coarse steps. {error}"
@@ -33,7 +33,7 @@ def refined(
     metrics = metrics | {f"refined/{name}": value for name, value in finer.items()}
     metrics["refined/agrees"] = math.isfinite(after) and not is_worse
     if not metrics["refined/agrees"]:
-        is_adaptive = isinstance(numerics.solver, Adaptive)
+        is_adaptive = isinstance(integrator.solver, Adaptive)
         remedy = "tighter tolerances" if is_adaptive else "more solver.steps, or solver=rk4"
         metrics["refined/warning"] = (
             f"Under a much finer solver {key} goes from {before:.4g} to {after:.4g}: the model has overfitted "

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from relode.errors import InputError
 from relode.models.fields import build_field
-from relode.models.numerics import Numerics
 from relode.ode.fields.base import ControlledField
+from relode.ode.integrator import Integrator
 from relode.ode.jacobians import pull_back_each
 from relode.ode.problem import make_scheme
 from relode.ode.propagation import Transition
@@ -26,28 +26,28 @@ CELLS = 4
 class Flow(nn.Module):
     """Y(0) ↦ Y(horizon) under Y′ = field(t, Y)."""
 
-    def __init__(self, field: nn.Module, horizon: float, numerics: Numerics) -> None:
+    def __init__(self, field: nn.Module, horizon: float, integrator: Integrator) -> None:
         super().__init__()
-        self.field, self.numerics, self.times = field, numerics, np.array([0.0, horizon])
+        self.field, self.integrator, self.times = field, integrator, np.array([0.0, horizon])
 
     def forward(self, state: Tensor) -> Tensor:
-        return self.numerics.solve(self.field, state, self.times)[-1]
+        return self.integrator(self.field, state, self.times)[-1]
 
     def scheme(self, state: Tensor) -> Scheme:
-        assert isinstance(self.numerics.solver, FixedStep)
-        return make_scheme(self.field, state, self.times[:, None], self.numerics.solver, None)
+        assert isinstance(self.integrator.solver, FixedStep)
+        return make_scheme(self.field, state, self.times[:, None], self.integrator.solver, None)
 
     def path(self, state: Tensor) -> Tensor:
         """The states after each of the solver's steps, or for an adaptive solver at 33 times."""
-        solver, times = self.numerics.solver, np.linspace(0, self.times[1], 33)
+        solver, times = self.integrator.solver, np.linspace(0, self.times[1], 33)
         if isinstance(solver, FixedStep):
             solver, times = FixedStep(solver.method), self.scheme(state).grid.points[:, 0]
-        with self.numerics.using(solver=solver):
-            return self.numerics.solve(self.field, state, times)
+        with self.integrator.using(solver=solver):
+            return self.integrator(self.field, state, times)
 
     def linearised(self, state: Tensor) -> tuple[Tensor, Pull]:
         final, pull_each = pull_back_each(
-            self.scheme(state), state, self.numerics.backend, self.numerics.stats
+            self.scheme(state), state, self.integrator.backend, self.integrator.stats
         )
 
         def pull(cotangent: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -72,7 +72,7 @@ class ResNet(nn.Module):
         widths: list[int],
         fields: list[dict[str, Any]],
         horizon: float,
-        numerics: Numerics,
+        integrator: Integrator,
         size: list[int] | None = None,
         per_pixel: bool = False,
         classical: int | None = None,
@@ -97,7 +97,7 @@ class ResNet(nn.Module):
                     Transition(width, width, "zero", 1.0, activation, pictures) for _ in range(classical)
                 ]
             else:
-                layers.append(Flow(build_field(fields[index]), horizon, numerics))
+                layers.append(Flow(build_field(fields[index]), horizon, integrator))
         last = widths[-1]
         if size is None:
             layers.append(nn.Linear(last, outputs))

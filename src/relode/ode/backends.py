@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from relode.ode.problem import Problem, controls_in
 from relode.ode.recording.recorded import Recording
 from relode.ode.solvers import Stats
 from relode.ode.stepping import Scheme, checked
+from relode.timing import off_the_clock
 
 BACKENDS = ("auto", "torch", "fused")
 # Past this many weights at one node, PyTorch's matrix products are the faster: the kernels' sums outgrow the cache.
@@ -45,9 +47,19 @@ class Choice(NamedTuple):
             raise InputError(f"backend=fused cannot be used: {self.reason}. Use backend=auto.")
         if self.reason and self.recording:
             self.recording.hand_over()
+        if self.field is not None:
+            _load_kernels()
         if stats is not None:
             stats.backend, stats.reason = "torch" if self.reason else "fused", self.reason
         return self
+
+
+@cache
+def _load_kernels() -> None:
+    """They bring Numba, which a solve in PyTorch does without."""
+    with off_the_clock():
+        for name in ("engine", "linear", "repeated"):
+            import_module(f"relode.ode.fused.{name}")
 
 
 def check_backend(backend: str) -> None:

@@ -14,6 +14,7 @@ from relode.ode import failures
 from relode.ode.backends import Choice, check_backend, recorded_choice, state_obstacle
 from relode.ode.drop_in_options import Unsupported, read_method, read_output_times
 from relode.ode.eager.captured import random_state, same_random_state
+from relode.ode.eager.engine import count_backward
 from relode.ode.internals import adjoint_parameters, is_traced, was_written
 from relode.ode.problem import Problem
 from relode.ode.recording.recorded import Recording
@@ -49,7 +50,7 @@ def odeint(
     stats: Stats | None = None,
 ) -> Any:
     """`torchdiffeq.odeint`. `backend` is as in `solve`, and `stats` gets the backend, its reason and the counts."""
-    call = _Call(func, y0, t, backend, stats or Stats())
+    call = _Call(func, y0, t, backend, stats)
     arguments = {"rtol": rtol, "atol": atol, "method": method, "options": options, "event_fn": event_fn}
     if steppers := call.prepare(arguments):
         return call.on_kernels(steppers[0], None, None)
@@ -78,7 +79,7 @@ def odeint_adjoint(
     stats: Stats | None = None,
 ) -> Any:
     """`torchdiffeq.odeint_adjoint`, with `backend` and `stats` as in `odeint`."""
-    call = _Call(func, y0, t, backend, stats or Stats())
+    call = _Call(func, y0, t, backend, stats)
     arguments = {"rtol": rtol, "atol": atol, "method": method, "options": options, "event_fn": event_fn}
     own = {"rtol": adjoint_rtol, "atol": adjoint_atol, "method": adjoint_method, "options": adjoint_options}
     weights = None if adjoint_params is None else tuple(adjoint_params)
@@ -137,9 +138,10 @@ class _Call:
     """One call of a function above. It also stands in for `func` before torchdiffeq, to count the evaluations and to
     answer the first from the recording."""
 
-    def __init__(self, func: Any, y0: Any, t: Any, backend: str, stats: Stats) -> None:
+    def __init__(self, func: Any, y0: Any, t: Any, backend: str, stats: Stats | None) -> None:
         check_backend(backend)
-        self.func, self.y0, self.t, self.backend, self.stats = func, y0, t, backend, stats
+        self.func, self.y0, self.t, self.backend = func, y0, t, backend
+        self.stats, self.is_counted = stats or Stats(), stats is not None
         self.state: Tensor
         self.shapes: list[tuple[int, ...]]
         self.choice = Choice(None)
@@ -220,9 +222,18 @@ class _Call:
         value = self.pending.pop() if self.pending else self.func(t, y)
         if self.watches_random:
             self.random, self.watches_random = random_state(t.device), False
+        if self.is_counted and not self.is_backward:
+            self._count_its_product(value)
         # torchdiffeq's fixed steps would hold several stages in a buffer that the field writes again.
         is_reused = type(value) is Tensor and was_written(value)
         return value.clone() if is_reused else value
+
+    def _count_its_product(self, value: Any) -> None:
+        """Backpropagation through torchdiffeq's steps calls no field, but passes each value that it needs."""
+        parts = value if isinstance(value, tuple | list) else [value]
+        moving = [part for part in parts if isinstance(part, Tensor) and part.grad_fn is not None]
+        if moving and not is_traced():
+            moving[0].register_hook(partial(count_backward, self.stats, 1))
 
     def __getattr__(self, name: str) -> Any:
         if name in CALLBACKS:

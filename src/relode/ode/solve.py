@@ -80,15 +80,9 @@ def solve(
     Raises:
         SolveError: the state became non-finite, blew up, or used up the step budget.
     """
-    if gradient not in GRADIENTS:
-        raise InputError(f"'{gradient}' is not a gradient mode. {suggest(gradient, GRADIENTS)}")
-    if not isinstance(solver, Solver) or not isinstance(adjoint_solver or solver, Solver):
-        raise InputError("A solver must be a relode.FixedStep or a relode.Adaptive.")
-    if adjoint_solver is not None and gradient != "adjoint":
-        raise InputError(f"adjoint_solver has no use with gradient='{gradient}'.")
+    check_choices(solver, gradient, adjoint_solver, backend)
     if torch.jit.is_tracing():
         raise InputError("torch.jit.trace cannot follow a solve. Use torch.export, with fixed steps.")
-    check_backend(backend)
     shapes = shapes_of(y0) if isinstance(y0, tuple) else []
     state, field = (joined(y0), TupleField(field, shapes)) if isinstance(y0, tuple) else (y0, field)
     moving = movable(times)
@@ -126,6 +120,16 @@ def solve(
             "thousandth of their gaps. Count them from the first."
         )
     return parted(states, shapes) if shapes else states
+
+
+def check_choices(solver: Solver, gradient: str, adjoint_solver: Solver | None, backend: str) -> None:
+    if gradient not in GRADIENTS:
+        raise InputError(f"'{gradient}' is not a gradient mode. {suggest(gradient, GRADIENTS)}")
+    if not isinstance(solver, Solver) or not isinstance(adjoint_solver or solver, Solver):
+        raise InputError("A solver must be a relode.FixedStep or a relode.Adaptive.")
+    if adjoint_solver is not None and gradient != "adjoint":
+        raise InputError(f"adjoint_solver has no use with gradient='{gradient}'.")
+    check_backend(backend)
 
 
 def solve_scheme(scheme: Scheme, y0: Tensor, gradient: str, backend: str, stats: Stats) -> Tensor:

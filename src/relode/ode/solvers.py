@@ -10,10 +10,10 @@ import numpy as np
 from relode import limits
 from relode.errors import InputError, suggest
 from relode.ode import radau
-from relode.ode.grid import ROUNDING, Grid, Knots, make_grid, make_segments
+from relode.ode.grid import ROUNDING, Grid, make_grid, make_segments
 from relode.ode.pairs import PAIRS
 from relode.ode.step_control import StepControl
-from relode.ode.steppers import AdaptiveStepper, FixedStepper
+from relode.ode.steppers import AdaptiveStepper, FixedStepper, StepsTaken
 from relode.ode.tableaus import TABLEAUS, Tableau
 
 ADAPTIVE = PAIRS | {"radau5": radau.TABLEAU}
@@ -102,6 +102,11 @@ class Adaptive:
         self, times: np.ndarray, breaks: Callable[[], np.ndarray], has_inputs: bool
     ) -> AdaptiveStepper:
         """No step crosses one of `breaks()`, nor an output time if there are inputs."""
+        if self.max_step and (np.abs(np.diff(times, axis=0)) > self.max_step * limits.STEPS).any():
+            raise InputError(
+                f"solver.max_step={self.max_step:g} needs more than {limits.STEPS:,} steps between two output "
+                "times. Raise it."
+            )
         return self._stepper(make_segments(times, breaks(), has_inputs or self.method in STOPPING_AT_OUTPUTS))
 
     def stepper_over(self, segments: Grid) -> AdaptiveStepper:
@@ -119,13 +124,18 @@ class Adaptive:
 
 @dataclass(frozen=True)
 class Replay(Adaptive):
-    """An adaptive solver that repeats the steps of its first solve, which makes the solution smooth
-    in the weights. That is the function whose exact gradient `gradient="direct"` gives."""
+    """An adaptive solver that keeps the steps of its solves, and repeats them in order after each `rewind`.
 
-    knots: dict[tuple, Knots] = field(default_factory=dict, compare=False, repr=False)
+    That makes a loss smooth in the weights. It is the function whose exact gradient `gradient="direct"` gives.
+    """
+
+    steps_taken: StepsTaken = field(default_factory=StepsTaken, compare=False, repr=False)
+
+    def rewind(self) -> None:
+        self.steps_taken.solves = 0
 
     def _stepper(self, segments: Grid) -> AdaptiveStepper:
-        return replace(super()._stepper(segments), replayed=self.knots)
+        return replace(super()._stepper(segments), replayed=self.steps_taken)
 
 
 Solver = FixedStep | Adaptive
@@ -135,8 +145,10 @@ Solver = FixedStep | Adaptive
 class Stats:
     """Evaluation counts, added to by every solve that is given this object, and the last backend used.
 
-    A backward evaluation is one product with the field's Jacobian, or one recomputed value. `reason` says why the
-    last solve did not run on the kernels, and is None if it did.
+    A forward evaluation is one value of the field for the whole batch, in an accepted or a rejected step. A backward
+    evaluation is one product with the field's Jacobian that the gradient needs: one for each stage of the accepted
+    steps, or of the adjoint's own solve. Values that are computed again for a product, and solves that only check
+    another, do not count. `reason` says why the last solve did not run on the kernels, and is None if it did.
     """
 
     forward_evaluations: int = 0

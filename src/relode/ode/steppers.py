@@ -6,7 +6,7 @@ A stepper knows its method and what can go wrong with it. An engine, PyTorch's o
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -46,6 +46,25 @@ class Solution(NamedTuple):
     def steps(self) -> Grid:
         return self.grid if self.knots is None else self.grid.divided(self.knots)
 
+    @property
+    def stages(self) -> int:
+        """Of all accepted steps. Within a segment, an adaptive step's last stage is the next one's first."""
+        if self.knots is None:
+            return len(self.grid) * self.tableau.stages
+        return len(self.knots.ends) * (self.tableau.stages - 1) + len(self.grid)
+
+
+@dataclass
+class StepsTaken:
+    """The `knots` of a series of adaptive solves, by each one's place in it and its number of segments."""
+
+    knots: dict[tuple[int, int], Knots] = field(default_factory=dict)
+    solves: int = 0
+
+    def next_key(self, segments: Grid) -> tuple[int, int]:
+        self.solves += 1
+        return self.solves, len(segments)
+
 
 class Adapted(NamedTuple):
     states: Tensor
@@ -54,8 +73,6 @@ class Adapted(NamedTuple):
 
 
 class Engine(Protocol):
-    identity: int  # of the field
-
     @property
     def reads_time(self) -> bool: ...
 
@@ -159,15 +176,25 @@ class FixedStepper:
 
 @dataclass(frozen=True)
 class AdaptiveStepper:
-    """With `replayed`, a field's later solves repeat the steps of its first, which are kept there."""
+    """With `replayed`, a solve repeats the steps that are kept there for it, or else keeps its own."""
 
     grid: Grid
     tableau: Tableau
     control: StepControl
-    replayed: dict[tuple, Knots] | None = None
+    replayed: StepsTaken | None = None
 
     def run(self, engine: Engine, y0: Tensor, is_differentiated: bool) -> Solution:
-        control, key = self.control, (engine.identity, len(self.grid))
+        if self.replayed is None:
+            return self._choose_steps(engine, y0, is_differentiated)
+        if (key := self.replayed.next_key(self.grid)) in self.replayed.knots:
+            return self._repeat(engine, y0, self.replayed.knots[key])
+        solution = self._choose_steps(engine, y0, is_differentiated)
+        if solution.knots is not None:
+            self.replayed.knots[key] = solution.knots
+        return solution
+
+    def _choose_steps(self, engine: Engine, y0: Tensor, is_differentiated: bool) -> Solution:
+        control = self.control
         if max(control.rtol, control.atol) < torch.finfo(y0.dtype).eps / 4:
             raise InputError(
                 f"rtol={control.rtol:g} and atol={control.atol:g} are below what {y0.dtype} resolves."
@@ -176,16 +203,12 @@ class AdaptiveStepper:
             raise failures.non_finite(float(self.grid.points[0, 0]), "It is so already in y0. ")
         if len(self.grid) == 0 or y0.numel() == 0:
             return Solution(y0.expand(len(self.grid.outputs), *y0.shape).clone(), self.grid, self.tableau)
-        if self.replayed is not None and key in self.replayed:
-            return self._repeat(engine, y0, self.replayed[key])
         if engine.reads_time:
             control = control._replace(reads_time=True, estimates_first_step=True)
         found = self._adapt(engine, control, y0)
         solution = Solution(found.states, self.grid, self.tableau, found.knots)
         if is_differentiated and (knots := self._knots_beside_rest(engine, control, found)) is not None:
             solution = self._repeat(engine, y0, knots)
-        if self.replayed is not None and solution.knots is not None:
-            self.replayed[key] = solution.knots
         check_resolved(solution.states, control.rtol, control.atol)
         return solution
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -12,6 +11,7 @@ import torch
 from relode.optim.options import TrainingOptions
 from relode.optim.stage import Outcome, Stage, Stages
 from relode.optim.stage_run import StageRun
+from relode.timing import working_seconds
 
 # A loss that ends at this many times its first value is past what the noise of minibatches explains.
 WORSENED = 10
@@ -48,7 +48,7 @@ class StageSequence:
         self.finished: list[dict[str, Any]] = []
         self.run: StageRun | None = None
         self._last_state: dict[str, Any] | None = None
-        self._began, self._ended = time.perf_counter(), math.inf
+        self._began, self._ended = working_seconds(), math.inf
         stage = self._ask(None)
         for entry in saved["finished"] if saved else ():
             assert stage is not None
@@ -57,16 +57,16 @@ class StageSequence:
         self._begin(stage)
         if saved and self.run:
             self.run.restore(saved["descent"])
-            self.step, self._began = saved["step"], time.perf_counter() - saved["seconds"]
+            self.step, self._began = saved["step"], working_seconds() - saved["seconds"]
             torch.set_rng_state(saved["random"])
-            if problem.model.numerics:
-                vars(problem.model.numerics.stats).update(saved["stats"])
+            if problem.model.integrator:
+                vars(problem.model.integrator.stats).update(saved["stats"])
         self.move_on()
 
     @property
     def seconds(self) -> float:
         """The time in training, summed over resumptions."""
-        return min(time.perf_counter(), self._ended) - self._began
+        return min(working_seconds(), self._ended) - self._began
 
     def move_on(self, give_up: bool = False) -> None:
         """Close the stages that are over, or with `give_up` all that remain."""
@@ -87,14 +87,14 @@ class StageSequence:
         """Once all is over, the state at which training ended, from which a longer run can go on."""
         if self.run is None:
             return self._last_state
-        numerics = self.problem.model.numerics
+        integrator = self.problem.model.integrator
         return {
             "finished": list(self.finished),
             "descent": self.run.state(),
             "step": self.step,
             "seconds": self.seconds,
             "random": torch.get_rng_state(),
-            "stats": dict(vars(numerics.stats)) if numerics else {},
+            "stats": dict(vars(integrator.stats)) if integrator else {},
         }
 
     def results(self, score: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class StageSequence:
         metrics: dict[str, Any] = {"fit_seconds": self.seconds}
         if self.finished:
             metrics |= {"optimizer": self.optimizer, "steps": self.step}
-        if stats := (numerics := self.problem.model.numerics) and numerics.stats:
+        if stats := (integrator := self.problem.model.integrator) and integrator.stats:
             metrics["evaluations/forward"] = stats.forward_evaluations
             metrics["evaluations/backward"] = stats.backward_evaluations
             metrics |= {"backend": stats.backend} if stats.backend else {}
@@ -131,7 +131,7 @@ class StageSequence:
 
     def _begin(self, stage: Stage | None) -> None:
         if stage is None:
-            self.run, self._ended = None, time.perf_counter()
+            self.run, self._ended = None, working_seconds()
             return
         options, batches, limits = self.options, stage.objective.batches, []
         per_epoch = options.steps_per_epoch(batches)

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from relode.optim.objective import assign, flatten, trainable
 from relode.optim.options import SECOND_ORDER, TrainingOptions
 from relode.optim.stage import Outcome, Stage
 from relode.targets import build
+from relode.timing import working_seconds
 
 # A loss this many times the stage's first, or this large if that was below 1, has diverged though it is finite.
 EXPLOSION = 1e6
@@ -102,7 +102,7 @@ class StageRun:
             self._validate()
         if stage.record:
             outcome.records.append(stage.record())
-        began, before = time.perf_counter(), flatten(self.weights)
+        began, before = working_seconds(), flatten(self.weights)
         optimizer.step(closure, **{} if self.is_first_order else {"objective": stage.objective})
         loss, self._losses = sum(self._losses.values()) / len(self._losses), {}
         try:
@@ -117,7 +117,7 @@ class StageRun:
             outcome.losses.append(loss)
             outcome.times.append(outcome.seconds)
         outcome.steps, outcome.loss = outcome.steps + 1, loss
-        outcome.seconds += time.perf_counter() - began
+        outcome.seconds += working_seconds() - began
         self._check_convergence(loss)
         self._follow_schedule()
         if outcome.steps % stage.validate_every == 0 or self.is_over:

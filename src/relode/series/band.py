@@ -8,7 +8,7 @@ from scipy.optimize import isotonic_regression
 from torch import Tensor
 
 from relode.errors import SolveError
-from relode.models.numerics import Numerics
+from relode.ode.integrator import Integrator
 from relode.optim.shooting import Track, Tracks
 from relode.optim.shooting.windows import as_array
 from relode.series.member import Member
@@ -72,7 +72,7 @@ def faded(excess: np.ndarray, horizons: np.ndarray) -> np.ndarray:
 
 
 def start_errors(
-    member: Member, tracks: Sequence[Track], warmups: Sequence[int], starts: Tensor, numerics: Numerics
+    member: Member, tracks: Sequence[Track], warmups: Sequence[int], starts: Tensor, integrator: Integrator
 ) -> list[np.ndarray]:
     """For each track, the outputs' deviation that comes of estimating its first state from readings of unit noise."""
     count, width = member.width + 1, member.width
@@ -80,7 +80,7 @@ def start_errors(
     copies = Tracks([track[:longest] for track in tracks for _ in range(count)], starts)
     nudged = starts[:, None] + NUDGE * starts.new_tensor(np.eye(count, width, -1))
     try:
-        outputs = as_array(member.simulate(copies, nudged.flatten(0, 1), numerics))[
+        outputs = as_array(member.simulate(copies, nudged.flatten(0, 1), integrator))[
             :, : copies.outputs.shape[1]
         ]
     except SolveError:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from relode.errors import SolveError
-from relode.models.numerics import Numerics
+from relode.ode.integrator import Integrator
 from relode.optim.shooting import Tracks
 from relode.optim.shooting.windows import as_array
 from relode.series.band import MAD_TO_DEVIATION, UNRELATED, Paths, at_horizons, faded, start_errors
@@ -30,8 +30,8 @@ class Ensemble:
 
     members: list[Member]
     units: Units
-    numerics: Numerics
-    fixed: Numerics
+    integrator: Integrator
+    fixed: Integrator
     lengths: list[int]
     step: float
     form: str
@@ -52,7 +52,7 @@ class Ensemble:
         warm = {}
 
         def states(member: Member) -> Tensor:
-            warm[member], free = member.forecast(forecasts, self.lengths, self.fixed, self.numerics)
+            warm[member], free = member.forecast(forecasts, self.lengths, self.fixed, self.integrator)
             pairs = zip(
                 warm[member].split(forecasts.warmups), free.split(forecasts.free.sizes.tolist()), strict=True
             )
@@ -72,7 +72,11 @@ class Ensemble:
     def simulate(self, tracks: Tracks, starts: Mapping[Member, Tensor], warn: Warn) -> Paths:
         """Freely from the first rows, at which the members have these `starts`."""
         return self.combine(
-            lambda x: x.simulate(tracks, starts[x], self.numerics), tracks, tracks.firsts, warn, list(starts)
+            lambda x: x.simulate(tracks, starts[x], self.integrator),
+            tracks,
+            tracks.firsts,
+            warn,
+            list(starts),
         )
 
     def combine(

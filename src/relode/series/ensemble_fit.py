@@ -155,7 +155,7 @@ class EnsembleFit:
         """A last stage, which begins near its answer."""
         options, level = self.search.options, self.last_level
         if self.is_sampled:
-            options = options._replace(numerics=self.spec.numerics, rows=self.spec.scale.rows)
+            options = options._replace(integrator=self.spec.integrator, rows=self.spec.scale.rows)
         most = (
             max(LAST_WORK / fit.step_cost(), LAST_STEPS) / EFFORTS["gauss_newton"][0] if self.is_quick else 1
         )
@@ -171,7 +171,8 @@ class EnsembleFit:
         member, tracks = fit.member, fit.tracks
         try:
             free = min(
-                misfit(member.simulate(tracks, fit.states[tracks.firsts], self.spec.numerics), tracks), 1e100
+                misfit(member.simulate(tracks, fit.states[tracks.firsts], self.spec.integrator), tracks),
+                1e100,
             )
         except SolveError:
             free = 1e100

@@ -109,12 +109,12 @@ class SeriesFitter:
         windows = windows_of(tracks, 8)
         states = member.estimate(tracks, [windows.length], model.estimating())
         return Shooting(
-            member.field, windows, states[windows.firsts], model.numerics, continuity(windows.length)
+            member.field, windows, states[windows.firsts], model.integrator, continuity(windows.length)
         )
 
     def restore(self, model: nn.Module) -> None:
         assert isinstance(model, SeriesModel)
-        model.numerics = self.spec.numerics
+        model.integrator = self.spec.integrator
         self.model = model.to(self.spec.like)
         self.data.delay(model.units.delays or ())
 
@@ -145,7 +145,7 @@ class SeriesFitter:
                 rms(units.outputs(targets + own.cells) - units.outputs(targets)), left_out
             )
         if self.spec.is_physical:
-            options = search.options._replace(numerics=model.estimating(), rows=self.spec.scale.rows)
+            options = search.options._replace(integrator=model.estimating(), rows=self.spec.scale.rows)
             metrics |= parameter_metrics(best.objective(self.ensemble.last_level, options), best.variance)
         if isinstance(best.member.field, TermField) and not (units.basis or units.logarithmic):
             metrics["model/equations"] = units.equations(best.member.field, model.outputs, model.inputs)

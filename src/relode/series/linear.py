@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relode.models.numerics import Numerics
 from relode.ode.fields import MLPField
+from relode.ode.integrator import Integrator
 from relode.optim.objective import assign, flatten, trainable
 from relode.optim.shooting import Decay, Shooting, Tracks, windows_of
 from relode.series.linear_algebra import stabilised
@@ -59,7 +59,7 @@ class Linear:
     """The fit to `tracks` by multiple shooting on windows of growing `lengths`, always with Gauss-Newton."""
 
     def __init__(
-        self, tracks: Tracks, latent: int, lengths: list[int], numerics: Numerics, step: float
+        self, tracks: Tracks, latent: int, lengths: list[int], integrator: Integrator, step: float
     ) -> None:
         states, like, outputs = delayed(tracks, latent), tracks.like, tracks.outputs.shape[1]
         width, inputs = states.shape[1], tracks.inputs.shape[1]
@@ -83,10 +83,10 @@ class Linear:
             rates = torch.full_like(anchor, self.variance / tracks.cells)
             decay = Decay(rates, anchor, torch.zeros_like(anchor, dtype=torch.bool))
             starts = like.new_tensor(states[windows.firsts])
-            objective = Shooting(field, windows, starts, numerics, continuity(windows.length), decay)
+            objective = Shooting(field, windows, starts, integrator, continuity(windows.length), decay)
             if not minimise(objective, steps=20, tolerance=3e-3) < 10:
                 break
-            fitted = windows.states(field, objective.starts, numerics)
+            fitted = windows.states(field, objective.starts, integrator)
             self.variance = misfit(fitted, tracks)
             self.first_variance = min(self.variance, self.first_variance)
             matrix = torch.cat([weights[0][0], weights[1].T], 1).numpy(force=True).astype(np.float64)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from relode.errors import SolveError
-from relode.models.numerics import Numerics
+from relode.ode.integrator import Integrator
 from relode.optim.gauss_newton import GaussNewton
 from relode.optim.objective import trainable
 from relode.optim.shooting import Shooting, StatePrior, Track, Tracks, windows_of
@@ -133,7 +133,9 @@ class Member(nn.Module):
         root = np.linalg.cholesky(precision).T[: self.width] * max(variance, 1e-12) ** 0.5
         self.centre, self.root = states.new_tensor(points.mean(0)), states.new_tensor(root)
 
-    def estimate(self, tracks: Tracks, lengths: Sequence[int], numerics: Numerics, steps: int = 15) -> Tensor:
+    def estimate(
+        self, tracks: Tracks, lengths: Sequence[int], integrator: Integrator, steps: int = 15
+    ) -> Tensor:
         """The state at every row: multiple shooting with the weights fixed, on windows of growing `lengths`."""
         width, like = self.width, self.centre
         outputs = like.new_tensor(tracks.bridged())
@@ -147,17 +149,17 @@ class Member(nn.Module):
                     self.field,
                     windows,
                     states[windows.firsts],
-                    numerics,
+                    integrator,
                     continuity(windows.length),
                     None,
                     prior,
                 )
                 minimise(objective, steps)
-                states = windows.states(self.field, objective.starts, numerics)
+                states = windows.states(self.field, objective.starts, integrator)
         return states
 
     def forecast(
-        self, forecasts: Forecasts, lengths: Sequence[int], fixed: Numerics, numerics: Numerics
+        self, forecasts: Forecasts, lengths: Sequence[int], fixed: Integrator, integrator: Integrator
     ) -> tuple[Tensor, Tensor]:
         """The states at the rows of `forecasts.warm`, which are estimated with the `fixed` steps, and of `free`."""
         try:
@@ -165,19 +167,19 @@ class Member(nn.Module):
         except SolveError:
             if not self.is_confined:
                 raise
-            return self.confined().forecast(forecasts, lengths, fixed, numerics)
-        return warm, self.simulate(forecasts.free, warm[forecasts.warm.lasts], numerics)
+            return self.confined().forecast(forecasts, lengths, fixed, integrator)
+        return warm, self.simulate(forecasts.free, warm[forecasts.warm.lasts], integrator)
 
-    def simulate(self, tracks: Tracks, starts: Tensor, numerics: Numerics) -> Tensor:
+    def simulate(self, tracks: Tracks, starts: Tensor, integrator: Integrator) -> Tensor:
         """The state at every row, freely from each track's first. Near the training data the plain field is quicker."""
         try:
-            states = windows_of(tracks).states(self.field, starts, numerics)
+            states = windows_of(tracks).states(self.field, starts, integrator)
             if not self.is_confined or self.excess(states, tracks).max() <= REACH:
                 return states
         except SolveError:
             if not self.is_confined:
                 raise
-        return self.confined().simulate(tracks, starts, numerics)
+        return self.confined().simulate(tracks, starts, integrator)
 
     def confined(self) -> "Member":
         """With the field as it is everywhere."""

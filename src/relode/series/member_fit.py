@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from relode.errors import SolveError
-from relode.models.numerics import Numerics
 from relode.ode.fields import MLPField
+from relode.ode.integrator import Integrator
 from relode.optim.objective import assign, flatten, trainable
 from relode.optim.options import SECOND_ORDER
 from relode.optim.shooting import Decay, Shooting, Tracks, windows_of
@@ -48,7 +48,7 @@ class FitOptions(NamedTuple):
     """How levels are trained. `rows` is `TimeScale.rows`, and `decay` a fixed rate in place of the strength."""
 
     optimizer: str
-    numerics: Numerics
+    integrator: Integrator
     rows: float
     decay: float | None
     effort: float = 1.0
@@ -123,7 +123,7 @@ class MemberFit:
         windows, decay = windows_of(self.tracks, level.length), Decay(rates, self.anchor, self.precision == 0)
         starts = self.states[windows.firsts]
         return Shooting(
-            self.member.field, windows, starts, options.numerics, continuity(windows.length), decay
+            self.member.field, windows, starts, options.integrator, continuity(windows.length), decay
         )
 
     def train(self, level: WindowLevel, options: FitOptions) -> Stages:
@@ -146,7 +146,7 @@ class MemberFit:
         if options.budget:
             options.budget.spent += outcome.steps * self.step_cost()
         try:
-            states = objective.windows.states(objective.field, objective.starts, options.numerics)
+            states = objective.windows.states(objective.field, objective.starts, options.integrator)
             variance = misfit(states, self.tracks)
         except SolveError:
             variance = math.inf

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from relode import limits
 from relode.errors import AccuracyWarning, InputError
 from relode.models.base import Model
-from relode.models.numerics import Numerics
+from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
 from relode.series.doubts import about_relations
 from relode.series.ensemble import Ensemble
@@ -35,7 +35,7 @@ class SeriesModel(Model):
     """
 
     kind = "series"
-    numerics: Numerics
+    integrator: Integrator
     error: Tensor
 
     def __init__(
@@ -58,7 +58,7 @@ class SeriesModel(Model):
         super().__init__()
         self.outputs, self.inputs, self.latent, self.hold = outputs, inputs, latent, hold
         self.units, self.field, self.equations = Units(**units), field, equations
-        self.numerics, self.lengths, self.step = Numerics.from_spec(solver), lengths, step
+        self.integrator, self.lengths, self.step = Integrator.from_spec(solver), lengths, step
         self.facts, self.growth, self.is_bootstrap = Facts(**facts), growth, is_bootstrap
         self.members = nn.ModuleList(
             self.new_member() for _ in range(limits.check_count("members", members, limits.MEMBERS))
@@ -81,7 +81,7 @@ class SeriesModel(Model):
         own = {
             "units": dataclasses.asdict(self.units),
             "facts": dataclasses.asdict(self.facts),
-            "solver": self.numerics.spec,
+            "solver": self.integrator.spec,
             "members": len(self.members),
         }
         return {name: getattr(self, name) for name in same} | own
@@ -115,9 +115,9 @@ class SeriesModel(Model):
     def ensemble(self) -> Ensemble:
         members = [member for member in self.members if isinstance(member, Member)]
         growth = np.array(self.growth) if self.growth else None
-        numerics = self.numerics, self.estimating(), self.lengths, self.step
+        integrator = self.integrator, self.estimating(), self.lengths, self.step
         return Ensemble(
-            members, self.units, *numerics, self.form, self.is_bootstrap, self.error.cpu().numpy(), growth
+            members, self.units, *integrator, self.form, self.is_bootstrap, self.error.cpu().numpy(), growth
         )
 
     def simulate(
@@ -204,8 +204,8 @@ class SeriesModel(Model):
             np.zeros((len(outputs), len(self.inputs))),
         )
 
-    def estimating(self) -> Numerics:
-        return estimating(self.numerics, self.step)
+    def estimating(self) -> Integrator:
+        return estimating(self.integrator, self.step)
 
     def _constant(self, u: Any, doubts: list[str]) -> np.ndarray:
         """The user's constant inputs, scaled."""
@@ -214,10 +214,10 @@ class SeriesModel(Model):
         return self.units.inputs(given)
 
 
-def estimating(numerics: Numerics, step: float) -> Numerics:
+def estimating(integrator: Integrator, step: float) -> Integrator:
     """Estimating a state takes Gauss-Newton, and so fixed steps."""
-    fixed = numerics.solver if isinstance(numerics.solver, FixedStep) else FixedStep("rk4", 1, step)
-    return Numerics(fixed, backend=numerics.backend)
+    fixed = integrator.solver if isinstance(integrator.solver, FixedStep) else FixedStep("rk4", 1, step)
+    return Integrator(fixed, backend=integrator.backend)
 
 
 def _warn(doubts: Sequence[str]) -> None:

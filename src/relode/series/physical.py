@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from relode.errors import InputError, SolveError
-from relode.models.numerics import Numerics
 from relode.models.refinement import Metrics
+from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
 from relode.optim.objective import assign, flatten, trainable
 from relode.optim.shooting import Decay, Shooting, Tracks, windows_of
@@ -43,7 +43,9 @@ def hidden_scales(field: Physical, tracks: Tracks) -> list[float]:
     return scales[outputs:].tolist()
 
 
-def start_equations(field: Physical, tracks: Tracks, length: int, numerics: Numerics) -> tuple[Tensor, float]:
+def start_equations(
+    field: Physical, tracks: Tracks, length: int, integrator: Integrator
+) -> tuple[Tensor, float]:
     """A first guess of the state at every row, and its error.
 
     Parameters too far off to solve with are first matched to the data's slopes by single Euler steps, which
@@ -54,17 +56,17 @@ def start_equations(field: Physical, tracks: Tracks, length: int, numerics: Nume
 
     def fitted(states: Tensor) -> tuple[float, Tensor]:
         with frozen(field):
-            objective = Shooting(field, windows, states[windows.firsts], numerics, 1.0)
+            objective = Shooting(field, windows, states[windows.firsts], integrator, 1.0)
             loss = minimise(objective, steps=3)
-        return loss, windows.states(field, objective.starts, numerics) if loss < math.inf else states
+        return loss, windows.states(field, objective.starts, integrator) if loss < math.inf else states
 
     loss, states = fitted(guess)
     if loss > 0.1:
         short = windows_of(tracks, 1)
         decay = Decay(torch.zeros_like(given), given, torch.ones_like(given, dtype=torch.bool))
-        slopes = Shooting(field, short, guess[short.firsts], Numerics(EULER), 0.1, decay)
+        slopes = Shooting(field, short, guess[short.firsts], Integrator(EULER), 0.1, decay)
         if minimise(slopes, steps=30) < math.inf:
-            matched, better = fitted(short.states(field, slopes.starts, Numerics(EULER)))
+            matched, better = fitted(short.states(field, slopes.starts, Integrator(EULER)))
             if matched < loss:
                 return better, min(matched, 0.1)
         assign(weights, given)

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from relode.errors import SolveError
-from relode.models.numerics import Numerics
 from relode.ode.fields import MLPField
+from relode.ode.integrator import Integrator
 from relode.optim.shooting import Tracks
 from relode.optim.stage import Outcome, Stage
 from relode.series.budget import Budget, step_cost
@@ -72,7 +72,7 @@ Choosing = Generator[Stage, Outcome, Choice]
 
 
 class Search:
-    """`plain` are the numerics of the linear ODE, and `fixed` those with which states are estimated.
+    """`plain` is the integrator of the linear ODE, and `fixed` that with which states are estimated.
 
     `best` is the best choice so far.
     """
@@ -95,7 +95,7 @@ class Search:
         )
         self.plain, self.memories = spec.plain(scale), scale.memories
         self.fixed = (
-            self.plain if spec.ode.solver.adaptive else replace(self.options.numerics, gradient="direct")
+            self.plain if spec.ode.solver.adaptive else replace(self.options.integrator, gradient="direct")
         )
         self.tracks = Tracks(sample.tracks, spec.like)
         self.folds = make_folds(sample, scale, folds, spec.like)
@@ -304,7 +304,7 @@ class Search:
         for fit in fits:
             yield from fit.train(level, self.options)
             fit.member.learn_prior(fit.states, fit.tracks, fit.variance, self.sample.whole)
-        errors = self.validate([fit.member for fit in fits], self.fixed, self.options.numerics)
+        errors = self.validate([fit.member for fit in fits], self.fixed, self.options.integrator)
         work = choice.work + self.budget.spent - before
         extended = replace(choice, levels=[*choice.levels, level], fits=fits, errors=errors, work=work)
         if self.options.budget and errors.beats(self.best.errors, LINEAR_MARGIN):
@@ -320,13 +320,13 @@ class Search:
         )
         return linear
 
-    def validate(self, members: list[Member], fixed: Numerics, numerics: Numerics) -> Errors:
+    def validate(self, members: list[Member], fixed: Integrator, integrator: Integrator) -> Errors:
         pairs = zip(members, self.folds, strict=True)
-        return Errors([self._misses(x, fold.forecasts, fixed, numerics) for x, fold in pairs], self.folds)
+        return Errors([self._misses(x, fold.forecasts, fixed, integrator) for x, fold in pairs], self.folds)
 
     def validate_alone(self, member: Member) -> float:
         """The mean squared error of one member's forecasts for all folds."""
-        misses = self._misses(member, self._all_forecasts, self.fixed, self.options.numerics)
+        misses = self._misses(member, self._all_forecasts, self.fixed, self.options.integrator)
         return float(np.nanmean(misses.clip(-WORST, WORST) ** 2))
 
     @cached_property
@@ -338,12 +338,12 @@ class Search:
 
     @torch.no_grad()
     def _misses(
-        self, member: Member, forecasts: Forecasts, fixed: Numerics, numerics: Numerics
+        self, member: Member, forecasts: Forecasts, fixed: Integrator, integrator: Integrator
     ) -> np.ndarray:
         self.budget.spent += ESTIMATING_STEPS * step_cost(forecasts.warm, member.width, member.width)
         try:
             return (
-                forecasts.free.shown(member.forecast(forecasts, self.memories, fixed, numerics)[1])
+                forecasts.free.shown(member.forecast(forecasts, self.memories, fixed, integrator)[1])
                 - forecasts.targets
             )
         except SolveError:

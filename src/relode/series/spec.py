@@ -8,8 +8,9 @@ from torch import Tensor
 
 from relode.errors import InputError
 from relode.models.fields import field_spec
-from relode.models.numerics import Numerics
+from relode.models.integrators import chosen_integrator
 from relode.models.options import FieldOptions, OdeOptions
+from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
 from relode.series.facts import Facts
 from relode.series.model import SeriesModel, estimating
@@ -55,7 +56,7 @@ def check_options(data: RecordOptions, model: EnsembleOptions, field: FieldOptio
 
 
 class ModelSpec:
-    """Builds models of any size for one data set. They share `numerics`, and with it the count of evaluations."""
+    """Builds models of any size for one data set. They share `integrator`, and with it the count of evaluations."""
 
     def __init__(
         self,
@@ -84,7 +85,7 @@ class ModelSpec:
         if solver.max_step is not None:
             solver = solver.model_copy(update={"max_step": solver.max_step / units.time})
         step = scale.step if solver.kind == "rk4" else min(scale.step, LONGEST_LOW_ORDER_STEP)
-        self.numerics = Numerics.chosen(replace(ode, solver=solver), 1, step)
+        self.integrator = chosen_integrator(replace(ode, solver=solver), 1, step)
 
     def latents(self) -> list[int]:
         """The numbers of hidden states to choose from, in order."""
@@ -134,22 +135,22 @@ class ModelSpec:
             field = field_spec(options, width)
         model = SeriesModel(
             *(self.facts.outputs, inputs, latent, self.hold, dataclasses.asdict(self.units)),
-            *(field if self.is_neural else None, equations, self.numerics.spec, self.scale.memories),
+            *(field if self.is_neural else None, equations, self.integrator.spec, self.scale.memories),
             *(self.scale.step, 1, dataclasses.asdict(self.facts), []),
         )
-        model.numerics = self.numerics
+        model.integrator = self.integrator
         return model.to(self.like)
 
-    def estimating(self) -> Numerics:
-        return estimating(self.numerics, self.scale.step)
+    def estimating(self) -> Integrator:
+        return estimating(self.integrator, self.scale.step)
 
-    def thinned(self, stride: int) -> Numerics:
-        """The numerics for every `stride`-th row."""
-        solver = self.numerics.solver
+    def thinned(self, stride: int) -> Integrator:
+        """The integrator for every `stride`-th row."""
+        solver = self.integrator.solver
         if isinstance(solver, FixedStep) and solver.max_step and self.ode.solver.max_step is None:
             solver = replace(solver, max_step=solver.max_step * stride)
-        return replace(self.numerics, solver=solver)
+        return replace(self.integrator, solver=solver)
 
-    def plain(self, scale: TimeScale) -> Numerics:
-        """The numerics of the linear ODE, which no choice of solver changes."""
-        return Numerics(FixedStep("rk4", 1, scale.step), backend=self.ode.backend)
+    def plain(self, scale: TimeScale) -> Integrator:
+        """The integrator of the linear ODE, which no choice of solver changes."""
+        return Integrator(FixedStep("rk4", 1, scale.step), backend=self.ode.backend)

@@ -111,7 +111,7 @@ class SeriesStep(nn.Module):
             notes.append(
                 f"The step holds the input, which the fit did not (data.hold={model.hold}). Give its mean."
             )
-        if self.solver != model.numerics.solver:
+        if self.solver != model.integrator.solver:
             notes.append("A fixed graph cannot choose its steps, so it takes those of rk4.")
         return notes
 

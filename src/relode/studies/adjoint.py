@@ -12,10 +12,10 @@ from relode.errors import SolveError
 from relode.figures import convergence
 from relode.figures.style import Figures
 from relode.figures.taylor import taylor_panels
-from relode.models.numerics import Numerics
 from relode.models.options import NetworkOptions, OdeOptions
 from relode.models.refinement import Metrics
 from relode.models.trajectory import Trajectory
+from relode.ode.integrator import Integrator
 from relode.ode.solvers import Adaptive
 from relode.optim.criteria import SquaredError
 from relode.optim.options import TrainingOptions
@@ -56,12 +56,12 @@ class AdjointStudy(CubicTask):
         end: float,
     ) -> None:
         super().__init__(training, ode, network, points, end)
-        assert self.model.numerics is not None
-        self.stats = self.model.numerics.stats
+        assert self.model.integrator is not None
+        self.stats = self.model.integrator.stats
         self.arms = {"direct": Arm(f"{ode.solver.kind}, direct", self.model)}
         for name, (rtol, atol) in ADJOINTS.items():
             model = copy.deepcopy(self.model)
-            model.numerics = Numerics(Adaptive("dopri5", rtol, atol), "adjoint", stats=self.stats)
+            model.integrator = Integrator(Adaptive("dopri5", rtol, atol), "adjoint", stats=self.stats)
             self.arms[name] = Arm(f"adjoint, {rtol:.0e} / {atol:.0e}".replace("e-0", "e-"), model)
         self.stage_count = len(self.arms)
 
@@ -117,7 +117,7 @@ class AdjointStudy(CubicTask):
     def _flat_loss(self, arm: Arm) -> FlatLoss:
         objective = self.fit(len(self.times) - 1, arm.model)
         objective.criterion = SumOfSquares()
-        return FlatLoss(objective, arm.model.numerics)
+        return FlatLoss(objective, arm.model.integrator)
 
     def _test(self, arm: Arm) -> tuple[Taylor, float]:
         """The Taylor test along one standard normal direction for all arms, and the gradient's relative error."""
@@ -133,9 +133,9 @@ class AdjointStudy(CubicTask):
         @torch.no_grad()
         def record() -> Tensor:
             """The fitted states, flat, and then the evaluations so far."""
-            assert arm.model.numerics is not None
+            assert arm.model.integrator is not None
             try:
-                with arm.model.numerics.using():
+                with arm.model.integrator.using():
                     states = arm.model(self.states[:1]).flatten().cpu()
             except SolveError:
                 states = torch.full([self.states.numel()], math.nan)

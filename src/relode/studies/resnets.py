@@ -47,9 +47,8 @@ class Comparison(Task):
     def stages(self) -> Stages:
         stats = self.arm.networks.stats  # One count of evaluations serves all arms.
         for name, arm in self.arms.items():
-            assert arm.model.numerics is not None
-            self.arm, arm.model.numerics.stats, arm.networks.stats = arm, stats, stats
-            _warm_up(arm)
+            assert arm.model.integrator is not None
+            self.arm, arm.model.integrator.stats, arm.networks.stats = arm, stats, stats
             for stage in arm.stages():
                 stage.name, stage.record = f"{name}, {stage.name}", lambda: torch.zeros(0)
                 self.outcomes[name].append((yield stage))
@@ -106,17 +105,6 @@ class Comparison(Task):
         )
 
 
-def _warm_up(arm: PointsTask) -> None:
-    """So that no arm's time includes compiling or loading the kernels."""
-    stage = arm.stage("", arm.objective_on(256))
-    assert arm.model.numerics is not None
-    with arm.model.numerics.using():
-        if stage.optimizer == "gauss_newton":
-            stage.objective.linearise()
-        else:
-            torch.autograd.grad(stage.objective.loss(), list(stage.objective.parameters()), allow_unused=True)
-
-
 class Controls(Comparison):
     changes: ClassVar = {
         "constant": {"field.control": "constant", "field.nodes": 1},
@@ -168,8 +156,8 @@ class SensitivityPattern(PointsTask):
 
     def __init__(self, networks: Networks, data: SampleOptions) -> None:
         super().__init__(networks, data)
-        assert self.model.numerics is not None
-        solver, rows = self.model.numerics.solver, self.samples * self.model.layout["widths"][0]
+        assert self.model.integrator is not None
+        solver, rows = self.model.integrator.solver, self.samples * self.model.layout["widths"][0]
         is_ode = networks.is_ode and isinstance(solver, FixedStep) and not solver.max_step
         if not is_ode or rows * (solver.steps << (networks.levels - 1)) > self.most_rows:  # type: ignore[union-attr]
             raise InputError(
@@ -181,9 +169,9 @@ class SensitivityPattern(PointsTask):
         assert isinstance(self.model.network, ResNet)
         lift, flow = self.model.network.layers[0], next(self.model.network.flows())
         start = lift(self.objective_on(self.samples).inputs)
-        assert isinstance(flow.numerics.solver, FixedStep)
+        assert isinstance(flow.integrator.solver, FixedStep)
         system = Sensitivity(
-            flow.field, start, flow.times, solver=flow.numerics.solver, backend="torch"
+            flow.field, start, flow.times, solver=flow.integrator.solver, backend="torch"
         ).system()
         pattern = pattern_figure(system.matrix.cpu().numpy(), system.right_side.cpu().numpy())
         return super().figures() | {"sensitivity_pattern": pattern}

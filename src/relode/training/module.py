@@ -99,7 +99,7 @@ class TaskModule(LightningModule):
         if self.global_step % trainer.log_every_n_steps and not trainer.should_stop:
             return
         logged: dict[str, float] = self.run.stage.watch() if self.run.stage.watch else {}
-        if self.task.model.numerics:
+        if self.task.model.integrator:
             for way, now, before in zip(
                 ("forward", "backward"), self._evaluations(), self._counted, strict=True
             ):
@@ -112,9 +112,9 @@ class TaskModule(LightningModule):
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
         """Training goes on as if nothing had been measured: no evaluation is counted, and no random number used."""
-        numerics = self.task.current_model().numerics
+        integrator = self.task.current_model().integrator
         try:
-            with numerics.using() if numerics else nullcontext(), torch.random.fork_rng([]):
+            with integrator.using() if integrator else nullcontext(), torch.random.fork_rng([]):
                 self._predictions.append(predictions := self.task.predict(batch))
         except SolveError:
             self._predictions.append(None)
@@ -135,8 +135,8 @@ class TaskModule(LightningModule):
         """A task without test batches gets one empty batch, and is scored whole at the end."""
         if not batch:
             return None
-        numerics = self.task.model.numerics
-        with numerics.using() if numerics else nullcontext():
+        integrator = self.task.model.integrator
+        with integrator.using() if integrator else nullcontext():
             self._predictions.append(predictions := self.task.predict(batch))
         return predictions[0]
 
@@ -155,7 +155,9 @@ class TaskModule(LightningModule):
         checkpoint |= describe(self.task.current_model(), self.config)
 
     def _evaluations(self) -> tuple[int, int]:
-        numerics = self.task.model.numerics
+        integrator = self.task.model.integrator
         return (
-            (numerics.stats.forward_evaluations, numerics.stats.backward_evaluations) if numerics else (0, 0)
+            (integrator.stats.forward_evaluations, integrator.stats.backward_evaluations)
+            if integrator
+            else (0, 0)
         )

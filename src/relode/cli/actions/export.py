@@ -111,9 +111,9 @@ def _exportable(model: Model) -> ReluNet | Predictor | SeriesStep:
         raise InputError(
             "A model on a data module of your own has no known inputs. Export what relode.load returns."
         )
-    if model.numerics is None:
+    if model.integrator is None:
         return model
-    solver = model.numerics.solver
+    solver = model.integrator.solver
     if not isinstance(solver, FixedStep):
         raise InputError(
             f"solver={solver.method} chooses its steps as it runs, so it has no fixed graph to export. "
@@ -121,7 +121,7 @@ def _exportable(model: Model) -> ReluNet | Predictor | SeriesStep:
         )
     steps = max(solver.steps, math.ceil(model.layout["horizon"] / (solver.max_step or math.inf)))
     _check_evaluations(steps * solver.tableau.stages * len(model.layout["widths"]))
-    model.numerics.backend = "torch"
+    model.integrator.backend = "torch"
     return model
 
 

@@ -30,7 +30,7 @@ def gradcheck(settings: Settings, folder: Path, signals: Signals, metrics: dict[
     metrics |= {f"versions/{name}": version for name, version in versions().items()}
     task, mode = _task(settings), settings.gradient.kind
     metrics["data/hash"] = task.data_hash
-    flat = FlatLoss(task.objective(), task.model.numerics)
+    flat = FlatLoss(task.objective(), task.model.integrator)
     precise = flat if flat.dtype == torch.float64 else _in_float64(flat, settings)
     flat.freeze(flat.start)
     costs = _costs(flat, mode, task.notes)
@@ -80,7 +80,7 @@ def _in_float64(flat: FlatLoss, settings: Settings) -> FlatLoss:
     torch.set_default_dtype(torch.float64)
     try:
         task = _task(settings)
-        precise = FlatLoss(task.objective(), task.model.numerics)
+        precise = FlatLoss(task.objective(), task.model.integrator)
         precise.objective.load_state_dict(flat.objective.state_dict())
         precise.freeze(flat.start)
     except RuntimeError as error:

@@ -251,3 +251,9 @@ def _check_numerics(settings: Settings) -> None:
     methods = [name for name in options("solver") if name != "auto"]
     if (method := settings.gradient.solver) not in (None, *methods):
         raise InputError(f"gradient.solver={method} is no method. {suggest(method, methods)}")
+    method = method or solver.kind
+    is_adaptive = "rtol" in options("solver").get(method, ())
+    unused = _within(settings, "gradient", *(["steps"] if is_adaptive else ["rtol", "atol"]))
+    _refuse(
+        unused, method, f"Name {'a fixed-step' if is_adaptive else 'an adaptive'} method in gradient.solver."
+    )

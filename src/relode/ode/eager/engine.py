@@ -38,11 +38,10 @@ class EagerEngine:
     """One solve of a problem. If it has been recorded, the `recording`'s value is its first evaluation."""
 
     def __init__(self, problem: Problem, stats: Stats, recording: Recording | None = None) -> None:
-        self.problem, self.stats, self.recording, self.identity = problem, stats, recording, id(problem.field)
+        self.problem, self.stats, self.recording = problem, stats, recording
         self.pending = [] if recording is None else [recording.value]
         self.call: Callable[..., Tensor] = problem.field
         self.keep: Keep | None = None
-        self.evaluations = 0
         # The state of the random numbers before the first evaluation and after it, and that evaluation's value.
         self.random = (
             random_state(problem.y0.device)
@@ -62,9 +61,8 @@ class EagerEngine:
             solution, captured = self._without_graph(stepper, True)
 
             def backward(states: Tensor, cotangents: Tensor) -> list[Tensor]:
-                scheme = self._again(
-                    solution.steps(), solution.tableau, 2
-                )  # the value again, and its product
+                self.stats.backward_evaluations += solution.stages
+                scheme = self.problem.scheme(solution.steps(), solution.tableau)
                 return kept.backward(scheme, captured, states[-1], cotangents)
 
             return _Attach.apply(
@@ -72,10 +70,10 @@ class EagerEngine:
             )
         y0 = self.problem.y0
         is_differentiated = torch.is_grad_enabled() and (y0.requires_grad or self._has_weights())
-        states, stats = stepper.run(self, y0, is_differentiated).states, self.stats
-        if states.requires_grad and not is_traced():
-            states.register_hook(partial(_count, stats, self.evaluations))
-        return states
+        solution = stepper.run(self, y0, is_differentiated)
+        if solution.states.requires_grad and not is_traced():
+            solution.states.register_hook(partial(count_backward, self.stats, solution.stages))
+        return solution.states
 
     def solve_for_adjoint(self, stepper: Stepper, plan: Retracing) -> Tensor:
         solution, captured = self._without_graph(stepper, False)
@@ -87,12 +85,13 @@ class EagerEngine:
                 failures.warn_of_random_adjoint()
             elif first is not None and stepper.grid.sizes[0].any():
                 with captured.precision():
-                    value = self._again(stepper.grid, stepper.tableau, 0).evaluate(
-                        0, 0.0, states[0].clone(), {}
-                    )
+                    forward = self.problem.scheme(stepper.grid, stepper.tableau)
+                    value = forward.evaluate(0, 0.0, states[0].clone(), {})
                 check_repeated(value, first[1], "adjoint")
             with failures.in_the_adjoint():
-                scheme = self._again(stepper.grid, stepper.tableau, 1)
+                scheme = self.problem.scheme(stepper.grid, stepper.tableau)._replace(
+                    field=self._evaluate_backward
+                )
                 return retrace(scheme, plan, captured, self.problem.parts, states, cotangents)
 
         return _Attach.apply(
@@ -128,12 +127,13 @@ class EagerEngine:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        keep, evaluations, self.keep = self.keep, self.evaluations, None
+        keep, stats = self.keep, self.stats
+        self.keep, self.stats = None, Stats()
         try:
             with torch.no_grad(), undisturbed(scope_of(self.problem.field), self.problem.y0.device):
                 yield
         finally:
-            self.keep, self.evaluations = keep, evaluations
+            self.keep, self.stats = keep, stats
 
     def _has_weights(self) -> bool:
         if (self.recording is not None and self.recording.trainable) or self.problem.trainable_inputs:
@@ -157,11 +157,9 @@ class EagerEngine:
         return solution, Captured(problem.field, noticing.found.values(), problem.y0.device)
 
     def _scheme(self, grid: Grid, tableau: Tableau) -> Scheme:
-        self.evaluations = 0
         return self.problem.scheme(grid, tableau)._replace(field=self._evaluate)
 
     def _evaluate(self, *arguments: Any) -> Tensor:
-        self.evaluations += 1
         self.stats.forward_evaluations += 1
         value = self.pending.pop() if self.pending else self.call(*arguments)
         if self.wants_first and isinstance(value, Tensor):
@@ -171,15 +169,13 @@ class EagerEngine:
             )
         return value
 
-    def _again(self, grid: Grid, tableau: Tableau, cost: int) -> Scheme:
-        def counted(*arguments: Any) -> Tensor:
-            self.stats.backward_evaluations += cost
-            return self.problem.field(*arguments)
-
-        return self.problem.scheme(grid, tableau)._replace(field=counted)
+    def _evaluate_backward(self, *arguments: Any) -> Tensor:
+        self.stats.backward_evaluations += 1
+        return self.problem.field(*arguments)
 
 
-def _count(stats: Stats, evaluations: int, _: Tensor) -> None:
+def count_backward(stats: Stats, evaluations: int, _: Tensor) -> None:
+    """A hook on a tensor's gradient."""
     stats.backward_evaluations += evaluations
 
 

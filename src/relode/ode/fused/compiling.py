@@ -13,6 +13,7 @@ from numba.core import event
 
 from relode.errors import InputError
 from relode.ode.fused.internals import NO_REFERENCE_COUNTS, define_part, wrap_compilation
+from relode.timing import off_the_clock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # No reference counts, since nothing is allocated, and no checks for division by zero.
@@ -61,7 +62,7 @@ event.register("numba:compile", _notice)
 def _in_turn(folder: str, load_or_compile: Callable[[Any], Any], signature: Any) -> Any:
     """Processes that add to Numba's index at the same moment can file one kernel under another's signature.
     Taking turns also lets the jobs of a sweep share one compilation."""
-    with ExitStack() as held:
+    with off_the_clock(), ExitStack() as held:
         with suppress(OSError, NotImplementedError):  # a timeout, or a file system without locks
             held.enter_context(FileLock(Path(folder, "relode.lock"), timeout=120))
         return load_or_compile(signature)

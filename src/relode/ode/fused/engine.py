@@ -33,7 +33,7 @@ class FusedEngine:
 
     def __init__(self, field: GraphField, problem: Problem, stats: Stats, reads_time: bool) -> None:
         self.field, self.problem, self.stats, self.reads_time = field, problem, stats, reads_time
-        self.identity, self.launch = id(problem.field), Launch(field, problem.y0, problem.drive)
+        self.launch = Launch(field, problem.y0, problem.drive)
         self.keep: str | None = None
         self.tape: Tape | None = None
         self.is_aside = False
@@ -94,7 +94,7 @@ class FusedEngine:
             tape, passes = launch.forward(bound, rows, "checkpoints")[1], 2
         tape = tape or Tape(launch.nothing, len(grid))
         evaluations, passes = grid.evaluations(solution.tableau), passes + (tape.section > 0)
-        self.stats.backward_evaluations += passes * evaluations
+        self.stats.backward_evaluations += solution.stages
         if self.mode == "checkpoint":
             self.field.count((passes - 1) * evaluations)
         return launch.gradients(*launch.backward(bound, rows, tape, launch.rows(cotangents, with_own=False)))
@@ -122,7 +122,7 @@ class FusedEngine:
             field = self.field.eager(sources, torch.from_numpy(launch.weights[launch.parameters :]))
             scheme = self.problem.scheme(solution.steps(), solution.tableau)._replace(field=field)
             states = _seen(integrate(scheme, y0), plan)
-        self.stats.backward_evaluations += scheme.evaluations
+        self.stats.backward_evaluations += solution.stages
         wanted = [view for view in views if view.requires_grad]
         if not states.requires_grad:
             return [None] * len(views)

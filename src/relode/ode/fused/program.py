@@ -22,6 +22,7 @@ from relode.ode.fused.loops import SPAN, VECTOR, Writer
 from relode.ode.graph.derivatives import Contribution, pull_back, push_forward
 from relode.ode.graph.graph import Graph, Node
 from relode.ode.graph.operations import cost_of
+from relode.timing import off_the_clock
 
 RECORDS_AHEAD = 4  # enough to cover the latency of memory
 MOST_PROGRAMS = 256  # that stay compiled
@@ -79,10 +80,10 @@ class Program:
 
     def compiled(self, name: str, gradient_lanes: int = 0) -> Compiled:
         if (name, gradient_lanes) not in self._compiled:
-            writer = self._written(self._routines[name], gradient_lanes)
-            self._compiled[name, gradient_lanes] = Compiled(
-                MachineCode(writer.function), vectors_for(writer.scratch)
-            )
+            with off_the_clock():
+                writer = self._written(self._routines[name], gradient_lanes)
+                code = MachineCode(writer.function)
+            self._compiled[name, gradient_lanes] = Compiled(code, vectors_for(writer.scratch))
         return self._compiled[name, gradient_lanes]
 
     def _lay_out_record(self) -> None:
@@ -194,7 +195,8 @@ class _ByStructure:
 
 @lru_cache(maxsize=MOST_PROGRAMS)
 def _program(key: _ByStructure, dtype: np.dtype, lanes: int) -> Program:
-    return Program(key.graph, dtype, lanes)
+    with off_the_clock():
+        return Program(key.graph, dtype, lanes)
 
 
 @lru_cache(maxsize=32)  # by the graph's identity, which is quicker

@@ -16,6 +16,7 @@ from relode.ode.recording.flow import Flow, Unrecordable, reads_time
 from relode.ode.recording.lowering import Recipe, lower
 from relode.ode.recording.scope import Binding
 from relode.ode.recording.trace import Trace
+from relode.timing import off_the_clock
 
 MOST_ANALYSES = 128  # that are kept
 
@@ -137,8 +138,9 @@ class Recording:
             outcome = None
         if outcome is None and self.watch.reason is None:
             try:
-                outcome = lower(Flow(self.trace, self.result), self.shapes)
-                self._verify(self._made_by(outcome))
+                with off_the_clock():
+                    outcome = lower(Flow(self.trace, self.result), self.shapes)
+                    self._verify(self._made_by(outcome))
             except Unrecordable as refusal:
                 outcome = Unrecordable(
                     refusal.text, refusal.call

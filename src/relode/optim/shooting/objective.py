@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from relode.errors import SolveError
+from relode.ode.integrator import Integrator
 from relode.optim.objective import Objective, assign, trainable
 from relode.optim.shooting.schur import Bordered, on_one_thread
-from relode.optim.shooting.windows import Direct, Solving, Windows, alike, as_array
+from relode.optim.shooting.windows import Direct, Windows, alike, as_array
 
 # Jacobians of up to so many entries are kept, to correct each step for curvature.
 KEPT_ENTRIES = 2**25
@@ -54,14 +55,14 @@ class Shooting(Objective):
         field: nn.Module,
         windows: Windows,
         starts: Tensor,
-        how: Solving,
+        integrator: Integrator,
         continuity: float,
         decay: Decay | None = None,
         prior: StatePrior | None = None,
     ) -> None:
         super().__init__()
         self.starts, self.field = nn.Parameter(starts.detach().clone()), field
-        self.windows, self.how, self.prior, self.weights = windows, how, prior, trainable(field)
+        self.windows, self.integrator, self.prior, self.weights = windows, integrator, prior, trainable(field)
         nothing = starts.new_zeros(sum(map(torch.numel, self.weights)))
         self.decay = decay or Decay(nothing, nothing, nothing.bool())
         self.decay_roots, self.anchor = (
@@ -74,7 +75,7 @@ class Shooting(Objective):
         if not torch.is_grad_enabled() and self._direct:
             with np.errstate(all="ignore"):
                 return torch.tensor(self.residuals_at(self.point()).squares() / self.windows.cells)
-        solutions = [batch.solve(self.field, self.starts, self.how) for batch in self.windows.batches]
+        solutions = [batch.solve(self.field, self.starts, self.integrator) for batch in self.windows.batches]
         point = torch.cat([part.reshape(-1) for part in self.unknowns])
         return self.residuals(point, solutions).squares() / self.windows.cells
 
@@ -105,7 +106,7 @@ class Shooting(Objective):
         if self._direct:
             solutions = []
             for batch, (solve, fixed, evaluations) in zip(batches, self._direct, strict=True):
-                self.how.stats.forward_evaluations += evaluations
+                self.integrator.stats.forward_evaluations += evaluations
                 solutions.append(_finite(solve.states(np.append(weights, fixed), starts[batch.span])))
             return self.residuals(point, solutions)
         before = self.point()
@@ -113,7 +114,7 @@ class Shooting(Objective):
             assign(self.unknowns, self.starts.new_tensor(point))
             with torch.no_grad():
                 return self.residuals(
-                    point, [as_array(x.solve(self.field, self.starts, self.how)) for x in batches]
+                    point, [as_array(x.solve(self.field, self.starts, self.integrator)) for x in batches]
                 )
         finally:
             assign(self.unknowns, self.starts.new_tensor(before))
@@ -122,8 +123,12 @@ class Shooting(Objective):
         """`Batch.differentiate` of that batch, at the present `point`."""
         batch, (starts, weights) = self.windows.batches[index], self._parted(point)
         if not self._direct:
-            return list(map(as_array, batch.differentiate(self.field, self.starts, self.how)))
-        (solve, fixed, evaluations), stats, width = self._direct[index], self.how.stats, starts.shape[1]
+            return list(map(as_array, batch.differentiate(self.field, self.starts, self.integrator)))
+        (solve, fixed, evaluations), stats, width = (
+            self._direct[index],
+            self.integrator.stats,
+            starts.shape[1],
+        )
         stats.forward_evaluations += evaluations
         stats.backward_evaluations += evaluations * width
         states, *matrices = solve.jacobian(np.append(weights, fixed), starts[batch.span], batch.mask.shape[2])
@@ -131,7 +136,7 @@ class Shooting(Objective):
 
     @cached_property
     def _direct(self) -> list[Direct]:
-        found = [batch.direct(self.field, self.starts, self.how) for batch in self.windows.batches]
+        found = [batch.direct(self.field, self.starts, self.integrator) for batch in self.windows.batches]
         return [own for own in found if own] if all(found) else []
 
     def _parted(self, point: Any) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """Windows of tracks, laid side by side so that they are solved as one batch."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,26 +11,16 @@ from relode.ode.backends import choose_for_jacobian
 from relode.ode.drive import Drive
 from relode.ode.fields.chain import is_unchanged
 from relode.ode.graph.module import GraphModule
+from relode.ode.integrator import Integrator
 from relode.ode.jacobians import trajectory_jacobian
 from relode.ode.problem import make_scheme
 from relode.ode.solve import solve_scheme
-from relode.ode.solvers import FixedStep, Solver, Stats
+from relode.ode.solvers import FixedStep, Solver
 from relode.ode.stepping import Scheme
 from relode.optim.shooting.tracks import Tracks
 
 # The rows of one batch. Its Jacobian is all that is ever held, so memory does not grow with the data.
 BATCH_ROWS = 16_384
-
-
-class Solving(Protocol):
-    """How to solve: a model's `Numerics`."""
-
-    solver: Solver
-    gradient: str
-    backend: str
-    stats: Stats
-
-    def solve(self, field: Any, y0: Tensor, times: Any, **driving: Any) -> Tensor: ...
 
 
 class Direct(NamedTuple):
@@ -77,30 +67,35 @@ class Batch:
             self._scheme = solver, make_scheme(field, starts, self.times, solver, self.drive)
         return self._scheme[1]._replace(field=field)
 
-    def solve(self, field: nn.Module, starts: Tensor, how: Solving) -> Tensor:
+    def solve(self, field: nn.Module, starts: Tensor, integrator: Integrator) -> Tensor:
         """The states (T, windows, n), from the starts of all windows."""
         starts = starts[self.span]
-        if isinstance(how.solver, FixedStep) and not (how.gradient == "adjoint" and torch.is_grad_enabled()):
-            scheme = self.scheme(field, starts, how.solver)
-            return solve_scheme(scheme, starts, how.gradient, how.backend, how.stats)
-        return how.solve(field, starts, self.times, inputs=self.drive)
+        if isinstance(integrator.solver, FixedStep) and not (
+            integrator.gradient == "adjoint" and torch.is_grad_enabled()
+        ):
+            scheme = self.scheme(field, starts, integrator.solver)
+            return solve_scheme(scheme, starts, integrator.gradient, integrator.backend, integrator.stats)
+        return integrator(field, starts, self.times, inputs=self.drive)
 
-    def direct(self, field: nn.Module, starts: Tensor, how: Solving) -> Direct | None:
+    def direct(self, field: nn.Module, starts: Tensor, integrator: Integrator) -> Direct | None:
         """Where the kernels know the field by its graph, and read its parameters as they are."""
         if not (
-            isinstance(how.solver, FixedStep) and (is_unchanged(field) or isinstance(field, GraphModule))
+            isinstance(integrator.solver, FixedStep)
+            and (is_unchanged(field) or isinstance(field, GraphModule))
         ):
             return None
         starts, parameters = starts[self.span].detach(), list(field.parameters())
-        scheme = self.scheme(field, starts, how.solver)
+        scheme = self.scheme(field, starts, integrator.solver)
         found = (
-            choose_for_jacobian(how.backend, scheme, starts, each=True).settle(how.backend, how.stats).field
+            choose_for_jacobian(integrator.backend, scheme, starts, each=True)
+            .settle(integrator.backend, integrator.stats)
+            .field
         )
         if found is None or found.nodes > 1 or [*map(id, found.weights)] != [*map(id, parameters)]:
             return None
         if len({weight.requires_grad for weight in parameters}) > 1:
             return None
-        if (key := (found.graph, how.solver)) not in self._repeated:
+        if (key := (found.graph, integrator.solver)) not in self._repeated:
             from relode.ode.fused.repeated import RepeatedSolve  # it loads Numba
 
             self._repeated[key] = RepeatedSolve(found, scheme, starts)
@@ -109,11 +104,13 @@ class Batch:
             self._repeated[key], np.concatenate([[], *map(as_array, fixed)], None), scheme.evaluations
         )
 
-    def differentiate(self, field: nn.Module, starts: Tensor, how: Solving) -> tuple[Tensor, Tensor, Tensor]:
+    def differentiate(
+        self, field: nn.Module, starts: Tensor, integrator: Integrator
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The states, and the derivatives of the outputs and of the last state by (weights, start)."""
         starts = starts[self.span]
-        scheme = self.scheme(field, starts, how.solver)
-        return trajectory_jacobian(scheme, starts, self.mask.shape[2], how.backend, how.stats)
+        scheme = self.scheme(field, starts, integrator.solver)
+        return trajectory_jacobian(scheme, starts, self.mask.shape[2], integrator.backend, integrator.stats)
 
     def active(self, states: Tensor | np.ndarray) -> np.ndarray:
         """`mask`, without the saturated cells whose state is beyond the limit, as it may be."""
@@ -148,9 +145,11 @@ class Windows:
         return len(self.firsts)
 
     @torch.no_grad()
-    def states(self, field: nn.Module, starts: Tensor, how: Solving) -> Tensor:
+    def states(self, field: nn.Module, starts: Tensor, integrator: Integrator) -> Tensor:
         """The state at every row of the tracks."""
-        parts = [batch.solve(field, starts, how).transpose(0, 1)[batch.owned.T] for batch in self.batches]
+        parts = [
+            batch.solve(field, starts, integrator).transpose(0, 1)[batch.owned.T] for batch in self.batches
+        ]
         return torch.cat(parts)
 
 

@@ -7,7 +7,7 @@ import torch
 from pytorch_lightning import Callback
 
 from relode.errors import SolveError
-from relode.models.numerics import Numerics
+from relode.ode.integrator import Integrator
 from relode.optim.objective import Objective, flatten, trainable
 
 
@@ -20,17 +20,17 @@ class AdjointMonitor(Callback):
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         step, run = trainer.global_step, module.run
         if step != self.last_step and (step - 1) % self.interval == 0 and run.outcome.error is None:
-            self.last_step, error = step, adjoint_error(run.stage.objective, module.task.model.numerics)
+            self.last_step, error = step, adjoint_error(run.stage.objective, module.task.model.integrator)
             for logger in trainer.loggers:
                 logger.log_metrics({"step/gradient_error": error}, step)
 
 
-def adjoint_error(objective: Objective, numerics: Numerics) -> float:
+def adjoint_error(objective: Objective, integrator: Integrator) -> float:
     """‖adjoint − direct‖ / ‖direct‖ at the current weights. Training goes on as if nothing had been measured."""
     gradients, buffers = [], [(buffer, buffer.clone()) for buffer in objective.buffers()]
     for mode in ("adjoint", "direct"):
         try:
-            with numerics.using(gradient=mode), torch.random.fork_rng([]):
+            with integrator.using(gradient=mode), torch.random.fork_rng([]):
                 found = torch.autograd.grad(objective.loss(), trainable(objective), materialize_grads=True)
         except SolveError:
             return math.inf

@@ -30,8 +30,8 @@ def cost_of(flat: FlatLoss, mode: str) -> Cost:
     """With the solver that training uses, and after a first call that compiles and fills the caches."""
 
     def call() -> Stats:
-        stats, numerics = Stats(), flat.numerics
-        with numerics.using(stats=stats, gradient=mode) if numerics else nullcontext():
+        stats, integrator = Stats(), flat.integrator
+        with integrator.using(stats=stats, gradient=mode) if integrator else nullcontext():
             flat.backward(flat.objective.loss())
         return stats
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from relode.errors import InputError, SolveError
-from relode.models.numerics import Numerics
+from relode.ode.integrator import Integrator
 from relode.ode.solvers import Adaptive, Replay, Stats
 from relode.optim.objective import Objective, assign, flatten, trainable
 
@@ -31,8 +31,8 @@ KINKED = (
 class FlatLoss:
     """Weights and gradients go in and out as float64 on the CPU, whatever the objective computes in."""
 
-    def __init__(self, objective: Objective, numerics: Numerics | None) -> None:
-        self.objective, self.numerics, self.weights = objective, numerics, trainable(objective)
+    def __init__(self, objective: Objective, integrator: Integrator | None) -> None:
+        self.objective, self.integrator, self.weights = objective, integrator, trainable(objective)
         if not self.weights:
             raise InputError("The model has no trainable parameters. Declare some as nn.Parameter.")
         objective.train().select(0)
@@ -43,7 +43,7 @@ class FlatLoss:
             for name, weight in objective.named_parameters()
             if weight.requires_grad
         }
-        self.solver = numerics.solver if numerics else None
+        self.solver = integrator.solver if integrator else None
         self.solves = False  # whether the loss solves an ODE; known after `freeze`
         # Both are known once `exact` has been called.
         self.has_kinks = self.rounds = False
@@ -65,8 +65,8 @@ class FlatLoss:
         except SolveError:
             return math.inf
 
-    def gradient(self, point: Tensor, **numerics: Any) -> Tensor:
-        with self._at(point, **numerics):
+    def gradient(self, point: Tensor, **integrator: Any) -> Tensor:
+        with self._at(point, **integrator):
             return self.backward(self.objective.loss()).cpu().double()
 
     def exact(self, point: Tensor, mode: str) -> Tensor:
@@ -83,11 +83,13 @@ class FlatLoss:
         return flatten(torch.autograd.grad(loss, self.weights, materialize_grads=True))
 
     @contextmanager
-    def _at(self, point: Tensor, **numerics: Any) -> Iterator[None]:
+    def _at(self, point: Tensor, **integrator: Any) -> Iterator[None]:
         """Dropout and the like draw the same numbers each time."""
         assign(self.weights, point)
+        if isinstance(self.solver, Replay):
+            self.solver.rewind()
         before = torch.get_default_dtype()
-        using = self.numerics.using(solver=self.solver, **numerics) if self.numerics else nullcontext()
+        using = self.integrator.using(solver=self.solver, **integrator) if self.integrator else nullcontext()
         with using, torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             torch.default_generator.manual_seed(0)
             if self.device.type == "cuda":

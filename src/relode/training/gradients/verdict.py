@@ -71,8 +71,8 @@ def _finding(check: Check, flat: FlatLoss, mode: str) -> str:
     )
     if mode != "adjoint":
         return f"{failed} Backpropagation in float64 is right: use gradient=direct backend=torch trainer.precision=64."
-    assert flat.numerics is not None
-    solvers = {"solver": flat.numerics.solver, "gradient": flat.numerics.adjoint_solver}
+    assert flat.integrator is not None
+    solvers = {"solver": flat.integrator.solver, "gradient": flat.integrator.adjoint_solver}
     remedies = [
         f"lower {group}.rtol and {group}.atol" if isinstance(solver, Adaptive) else f"raise {group}.steps"
         for group, solver in solvers.items()

@@ -13,10 +13,11 @@ from relode.figures import trajectories
 from relode.figures.style import Figures
 from relode.models.base import Model
 from relode.models.fields import default_nodes, field_spec
-from relode.models.numerics import Numerics
+from relode.models.integrators import chosen_integrator
 from relode.models.options import NetworkOptions, OdeOptions
 from relode.models.refinement import Metrics, refined
 from relode.models.trajectory import Observed, Trajectory
+from relode.ode.integrator import Integrator
 from relode.optim.fit import Fit
 from relode.optim.objective import Batch
 from relode.optim.options import TrainingOptions
@@ -60,15 +61,15 @@ class CubicTask(Task):
         others = self.tensor(np.stack([turned.real, turned.imag], -1))
         self.validation = (others[0], others[1:].flatten(0, 1))
         self.stage_count = 1 + max(math.ceil(math.log(end / FIRST_SPAN, GROWTH) - 1e-9), 0)
-        self.model = self.build(Numerics.chosen(ode, steps=1))
+        self.model = self.build(chosen_integrator(ode, steps=1))
 
-    def build(self, numerics: Numerics) -> Trajectory:
+    def build(self, integrator: Integrator) -> Trajectory:
         defaults: dict[str, Any] = {"hidden": [50], "power": 3} if self.ode.field.kind == "mlp" else {}
         if control := self.ode.field.control:
             defaults["nodes"] = default_nodes(control, PIECES)
         field = field_spec(self.ode.field, 2, horizon=self.times[-1].item(), **defaults)
-        model = Trajectory(field, numerics.spec, self.times.tolist(), ["u1", "u2"]).to(self.device)
-        model.numerics = numerics
+        model = Trajectory(field, integrator.spec, self.times.tolist(), ["u1", "u2"]).to(self.device)
+        model.integrator = integrator
         return model
 
     def stages(self) -> Stages:
@@ -107,19 +108,19 @@ class CubicTask(Task):
         def errors() -> Metrics:
             return scores("train", *self.predict((self.states[:1], self.states[1:])))
 
-        assert self.model.numerics is not None
+        assert self.model.integrator is not None
         metrics, floor = (
             {"train/loss": self.objective().loss().item()} | errors(),
             self.states.std().item() / 100,
         )
-        metrics = refined(self.model.numerics, metrics, errors, "train/rmse", floor)
+        metrics = refined(self.model.integrator, metrics, errors, "train/rmse", floor)
         return metrics | (self._validate() if self.training.batches_used("val", 1) else {})
 
     def _validate(self) -> Metrics:
         """The errors from four other initial states."""
-        assert self.model.numerics is not None
+        assert self.model.integrator is not None
         try:
-            with self.model.numerics.using():
+            with self.model.integrator.using():
                 return scores("val", *self.predict(self.validation))
         except SolveError as error:
             self.notes.append(

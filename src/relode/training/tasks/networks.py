@@ -10,7 +10,7 @@ from relode import limits
 from relode.errors import InputError, RelodeError
 from relode.models.checkpoints import read_model
 from relode.models.fields import default_nodes, field_spec
-from relode.models.numerics import Numerics
+from relode.models.integrators import chosen_integrator
 from relode.models.options import NetworkOptions, OdeOptions
 from relode.models.predictors import ImagePredictor, ModulePredictor, Predictor, as_columns
 from relode.models.resnet import prolong
@@ -102,15 +102,15 @@ class Networks:
         coarsening = 1 if level is None else 2 ** (self.levels - 1 - level)
         horizon = ode.field.horizon or preset.horizon
         # Every node gets a step of its own.
-        numerics = Numerics.chosen(ode, max(preset.steps, ode.field.nodes or 1))
-        steps = numerics.solver.steps if isinstance(numerics.solver, FixedStep) else preset.steps
-        if isinstance(numerics.solver, FixedStep) and numerics.solver.max_step and not ode.solver.steps:
+        integrator = chosen_integrator(ode, max(preset.steps, ode.field.nodes or 1))
+        steps = integrator.solver.steps if isinstance(integrator.solver, FixedStep) else preset.steps
+        if isinstance(integrator.solver, FixedStep) and integrator.solver.max_step and not ode.solver.steps:
             steps = preset.steps
         widths = self.options.blocks or ([ode.field.width] if ode.field.width else self._widths())
         shared = {"horizon": horizon, "activation": preset.activation, **self._field_defaults(steps)}
         fields = [field_spec(ode.field, width, **shared) for width in widths]
         if coarsening > 1:
-            numerics.solver = _coarser(numerics.solver, coarsening)
+            integrator.solver = _coarser(integrator.solver, coarsening)
             for field in fields:
                 control = Control(field.get("control", "piecewise_constant"), field["nodes"], horizon)
                 field["nodes"] = control.coarsened(coarsening).nodes
@@ -123,9 +123,9 @@ class Networks:
             )
         if layout and layout.get("classical") != network.get("classical"):
             raise InputError("solver.steps is a classical network's number of layers, and cannot change.")
-        model = self.kind(network=layout or network, solver=numerics.spec, **self.spec).to(inputs.device)
-        assert model.numerics is not None
-        vars(model.numerics).update(vars(numerics), stats=self.stats)
+        model = self.kind(network=layout or network, solver=integrator.spec, **self.spec).to(inputs.device)
+        assert model.integrator is not None
+        vars(model.integrator).update(vars(integrator), stats=self.stats)
         return model
 
     def _first_own(self) -> Predictor:
@@ -190,9 +190,9 @@ class Networks:
                 f"The run {run} had seed={config.get('seed')}, and so trained on rows that would now be "
                 "the test's. Use the same seed."
             )
-        if saved.numerics is None:
+        if saved.integrator is None:
             raise InputError(f"The run {run} holds a model of your own, from which no ResNet can start.")
-        layout, solver = saved.layout, saved.numerics.solver
+        layout, solver = saved.layout, saved.integrator.solver
         self.start_field = layout["fields"][0]
         self.preset = replace(
             self.preset,
@@ -204,8 +204,8 @@ class Networks:
         return saved.to(self.train[0])
 
     def _check_size(self, model: Predictor, batch_size: int | None) -> None:
-        assert model.numerics is not None
-        solver, inputs = model.numerics.solver, self.train[0]
+        assert model.integrator is not None
+        solver, inputs = model.integrator.solver, self.train[0]
         if not isinstance(solver, FixedStep):
             return
         steps = max(solver.steps, model.layout["horizon"] / (solver.max_step or torch.inf))
@@ -213,7 +213,7 @@ class Networks:
             raise InputError(
                 f"{steps} steps cannot be halved into {self.levels} levels. Raise solver.steps, or lower model.levels."
             )
-        kept = {"direct": steps, "checkpoint": 2 * steps**0.5, "adjoint": 1}[model.numerics.gradient]
+        kept = {"direct": steps, "checkpoint": 2 * steps**0.5, "adjoint": 1}[model.integrator.gradient]
         samples = min(batch_size or len(inputs), len(inputs)) * inputs.shape[2:].numel()
         if (
             numbers := 2 * kept * solver.tableau.stages * samples * model.layout["widths"][0]

@@ -71,9 +71,9 @@ class PointsTask(SupervisedTask):
 
     def views(self) -> dict[str, flows.Regions]:
         """The decision regions, and if the net is an ODE also under a much finer solver."""
-        views, numerics = {"as trained": self.regions()}, self.model.numerics
-        if numerics and self.networks.is_ode:
-            with numerics.using(solver=numerics.refined()), suppress(SolveError):  # `score` has said so
+        views, integrator = {"as trained": self.regions()}, self.model.integrator
+        if integrator and self.networks.is_ode:
+            with integrator.using(solver=integrator.refined()), suppress(SolveError):  # `score` has said so
                 views["finer solver"] = self.regions()
         return views
 

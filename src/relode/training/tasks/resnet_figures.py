@@ -26,7 +26,7 @@ def inside(network: ResNet, inputs: Tensor) -> Figures:
             for name, weight in field.named_parameters()
         }
         figures["controls"] = learning.controls(times, curves)
-    if isinstance(solver := flow.numerics.solver, FixedStep):
+    if isinstance(solver := flow.integrator.solver, FixedStep):
         start = lift(inputs)
         figures["stability"] = stability_figure(*stability(flow.scheme(start), start), solver.method)
     return figures

@@ -144,11 +144,11 @@ class SupervisedTask(Task):
             metrics |= scores(part, *predictions)
         targets = found[shown][1]
         kind = "rmse" if targets.is_floating_point() else "iou" if targets.ndim > 1 else "accuracy"
-        key, numerics = f"{shown}/{kind}", self.model.numerics
-        if numerics and self.networks.is_ode:
+        key, integrator = f"{shown}/{kind}", self.model.integrator
+        if integrator and self.networks.is_ode:
             floor = NEGLIGIBLE * self.model.target_deviation.mean().item()
             metrics = refined(
-                numerics,
+                integrator,
                 metrics,
                 lambda: scores(shown, *joined(map(self.predict, self.scored(shown)))),
                 key,
@@ -209,6 +209,6 @@ class SupervisedTask(Task):
         return "gauss_newton" if rows * columns * min(rows, columns) < self.preset.most_work else "lbfgs"
 
     def _depth(self) -> dict[str, float]:
-        solver = self.model.numerics and self.model.numerics.solver
+        solver = self.model.integrator and self.model.integrator.solver
         steps = {"level/steps": solver.steps} if isinstance(solver, FixedStep) else {}
         return {"level/nodes": self.model.layout["fields"][0]["nodes"], **steps}
