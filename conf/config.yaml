@@ -21,6 +21,8 @@ backend: auto  # or torch, fused
 resume: null
 study: null
 metric: null
+metric_mode: null  # min or max
+columns: null
 
 run: null
 input: null
@@ -44,7 +46,10 @@ trainer:
   max_time: null
   accelerator: null
   devices: null
+  num_nodes: null
   strategy: null
+  sync_batchnorm: null
+  use_distributed_sampler: null
   precision: null
   fast_dev_run: null
   overfit_batches: null

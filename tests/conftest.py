@@ -183,7 +183,9 @@ def check_resuming(command, run, signals, weights):
             result = command(*shlex.split(result.err.partition("Go on with: relode")[2]))
         assert result.code == 0, result.err
         assert torch.equal(weights(result.folder), weights(whole.folder))
-        timeless = [key for key in whole.metrics | result.metrics if "seconds" not in key]
+        timeless = [
+            key for key in whole.metrics | result.metrics if "seconds" not in key and "memory" not in key
+        ]
         assert [result.metrics.get(key) for key in timeless] == [whole.metrics.get(key) for key in timeless]
 
     return check

@@ -12,6 +12,14 @@ class InputError(RelodeError, ValueError):
     """An argument, setting or file that cannot be used as it is."""
 
 
+class UnusedSettingError(InputError):
+    """The setting `key` would have no effect. A sweep leaves it out of such jobs, if another job uses it."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class SolveError(RelodeError, RuntimeError):
     """A solve that could not reach its end.
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,9 +14,18 @@ from filelock import FileLock, Timeout
 from relode.errors import InputError, RelodeError
 from relode.storage import write_bytes
 
-CONFIG, OVERRIDES, METRICS = "config.yaml", "overrides.yaml", "metrics.json"
+CONFIG, RESOLVED, OVERRIDES = "config.yaml", "resolved.yaml", "overrides.yaml"
+METRICS, CURVES, TRACEBACK, EQUATIONS = "metrics.json", "curves.json", "traceback.txt", "equations.ode"
 MODEL, LAST, SWEEP, LOCK = "model.ckpt", "last.ckpt", "sweep.yaml", ".lock"
-LARGEST_TEXT = 2**22
+# All that a run or a sweep writes into its folder.
+RUN_FILES = (
+    *(CONFIG, RESOLVED, OVERRIDES, METRICS, CURVES, TRACEBACK, EQUATIONS, MODEL, LAST, LOCK),
+    *("split.csv", "parameters.csv", "correlations.csv", "taylor.csv"),
+    *("error_by_depth.csv", "trained_by_start.csv"),
+    *(SWEEP, "multirun.yaml", "study.db", "optimization_results.yaml"),
+)
+RUN_FOLDERS = ("figures", "tensorboard", "csv", "checkpoints")
+LARGEST_TEXT = 2**22  # bytes, hundreds of times what a config or the metrics take
 
 
 @contextmanager
@@ -25,6 +35,7 @@ def locked(folder: Path, continues: bool = False) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _check_empty(folder, continues)
+        check_self_contained(folder)
         lock.acquire()
     except Timeout:
         raise InputError(
@@ -46,15 +57,51 @@ def locked(folder: Path, continues: bool = False) -> Iterator[None]:
 def _check_empty(folder: Path, continues: bool) -> None:
     # The overrides are written first, and are all that is left of a run that was killed as it began.
     names = {path.name for path in folder.iterdir() if path.name[0] != "."} - {OVERRIDES}
-    if names == {CONFIG, METRICS} and not continues:
-        # A run that was refused before it began holds no results, so the mended command may have its folder.
-        with suppress(InputError):
-            continues = (read_plain(folder / METRICS, dict) or {}).get("status") == "failed"
-    if names and not continues:
+    if names and not continues and not _failed_before_training(folder, names):
         remedy = f", or go on with resume={folder}" if (folder / CONFIG).exists() else ""
         raise InputError(
             f"{folder} is not empty, and a run overwrites nothing. Choose another hydra.run.dir{remedy}."
         )
+
+
+def _failed_before_training(folder: Path, names: set[str]) -> bool:
+    """Such a run holds no results, so the mended command may have its folder."""
+    with suppress(InputError):
+        metrics = read_plain(folder / METRICS, dict) or {}
+        took_no_step = metrics.get("steps") == 0 or names == {CONFIG, METRICS}
+        return metrics.get("status") == "failed" and took_no_step and not names & {MODEL, LAST}
+    return False
+
+
+def check_self_contained(folder: Path) -> None:
+    """Writing or removing through a link would reach files elsewhere. A link to a file is only ever replaced."""
+    root = folder.resolve()
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in [*folders, *({LOCK} & set(files))]):
+            if not path.resolve().is_relative_to(root):
+                raise InputError(
+                    f"{path} is a link that leads out of {folder}. Remove it, or copy its content in."
+                )
+
+
+def is_a_runs_file(path: Path) -> bool:
+    """Whether that name belongs to a run or a sweep, whichever, and whether or not it has been written yet."""
+    for place in (path.parent.resolve() / path.name, path.resolve()):
+        for folder in place.parents:
+            name = place.relative_to(folder).parts[0].lower()
+            if name in (*RUN_FILES, *RUN_FOLDERS) and holds_a_run(folder):
+                return True
+    return False
+
+
+def holds_a_run(folder: Path) -> bool:
+    has_settings = (folder / CONFIG).exists() or (folder / OVERRIDES).exists()
+    return (folder / SWEEP).exists() or (has_settings and (folder / METRICS).exists())
+
+
+def check_not_a_runs_file(output: Path) -> None:
+    if is_a_runs_file(output) or (output.suffix == ".ckpt" and output.exists()):
+        raise InputError(f"output={output} would write over a run's own file. Choose another path.")
 
 
 def write_yaml(path: Path, content: dict[str, Any] | list[str]) -> None:
@@ -63,12 +110,12 @@ def write_yaml(path: Path, content: dict[str, Any] | list[str]) -> None:
     write_bytes(path, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True).encode())
 
 
-def read_plain(path: Path, kind: type) -> Any:
+def read_plain(path: Path, kind: type, largest: int = LARGEST_TEXT) -> Any:
     """The dict or list in a YAML or JSON file, which may be a stranger's. None if there is no such file."""
     if not path.is_file():
         return None
     content = None
-    if path.stat().st_size <= LARGEST_TEXT:
+    if path.stat().st_size <= largest:
         text = path.read_bytes()
         with suppress(yaml.YAMLError, ValueError, RecursionError):
             if path.suffix == ".json":

@@ -1,8 +1,13 @@
 """Classes that a config names in `_target_`: building them, and refusing those in a stranger's run."""
 
+import inspect
 import pkgutil
 import re
+import sys
 from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from relode.errors import InputError, RelodeError
@@ -18,12 +23,37 @@ UNSAFE_KEYS = ("dirpath", "filename", "_pickle_")
 
 
 def resolve(role: str, target: Any) -> Any:
+    """The object of a name that the user typed or trusted, or that is `HARMLESS`."""
     try:
-        return pkgutil.resolve_name(str(target))
+        return import_name(str(target))
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f"Cannot find the {role} {target}: {error}. Run from the folder of its module, or set PYTHONPATH."
         ) from None
+    except RelodeError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot import the {role} {target}: {error!r}.") from None
+
+
+def import_name(name: str) -> Any:
+    """The working folder joins the path only if the name's module lies there, and then stays for that module's imports.
+
+    Otherwise a library that looks for an optional package could import a file of a stranger's run.
+    """
+    package, here = re.split("[.:]", name)[0], str(Path.cwd())
+    is_elsewhere = package in sys.modules or not package.isidentifier() or find_spec(package) is not None
+    if not is_elsewhere and PathFinder.find_spec(package, [here]) is not None:
+        sys.path.append(here)
+    return pkgutil.resolve_name(name)
+
+
+def takes(target: Any, parameter: str) -> bool:
+    """Whether a class or function has a parameter of that name."""
+    try:
+        return parameter in inspect.signature(target).parameters
+    except (TypeError, ValueError):  # It cannot be called, which building it will say.
+        return False
 
 
 def build(role: str, spec: dict[str, Any], base: type, *first: Any, nested: bool = True) -> Any:

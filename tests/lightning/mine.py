@@ -106,3 +106,30 @@ class Data(pl.LightningDataModule):
 class Unlabelled(pl.LightningDataModule):
     def train_dataloader(self):
         return DataLoader(torch.zeros(8, 2), 4)
+
+
+class Centred(nn.Linear):
+    """It mixes the samples of a batch, without any BatchNorm."""
+
+    def __init__(self):
+        super().__init__(2, 2)
+
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+class Flowing(nn.Module):
+    def __init__(self, integrator):
+        super().__init__()
+        self.integrator, self.layer = integrator, nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.integrator(lambda t, y: self.layer(y).tanh(), x, [0, 1])[-1]
+
+
+class Counting(pl.Callback):
+    def on_validation_epoch_end(self, trainer, module):
+        self.log("val/mine", 10.0 + trainer.global_step)
+
+    def on_test_end(self, trainer, module):
+        trainer.logger.log_metrics({"told": 2.5})

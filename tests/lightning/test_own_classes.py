@@ -1,5 +1,6 @@
 """A user's model, data module, optimiser and scheduler."""
 
+import logging
 import signal
 
 import pandas as pd
@@ -97,6 +98,39 @@ def test_a_resnet_on_own_data_needs_no_trust(run):
 def test_a_data_module_may_have_training_batches_alone(run):
     metrics = run(*OWN, "+data.parts=train", "trainer.max_steps=2").metrics
     assert "train/accuracy" in metrics and not [key for key in metrics if key.startswith(("val/", "test/"))]
+
+
+def test_a_plain_module_that_asks_gets_the_integrator(run):
+    flowing = ["--config-dir=own", "+model._target_=mine.Flowing", "data.points=32", "trainer.max_steps=3"]
+    result = run(*flowing, "solver=rk4", "solver.steps=2", "gradient=adjoint")
+    metrics = result.metrics
+    # One more solve looks at the final weights.
+    assert (metrics["evaluations/forward"], metrics["evaluations/backward"], metrics["backend"]) == (
+        32,
+        24,
+        "fused",
+    )
+    assert metrics["refined/test/accuracy"] == pytest.approx(metrics["test/accuracy"], abs=0.01)
+    assert relode.load(result.folder, trust=True).network.integrator.solver == relode.FixedStep("rk4", 2)
+    run("action=export", f"run={result.folder}", "output=net.pt2", "trust=true")
+
+
+def test_what_a_callback_logs_is_a_metric_that_ranks(run):
+    arguments = ["data.points=32", "solver.steps=2", "+callbacks.own._target_=mine.Counting"]
+    sweep = run("-m", *arguments, "trainer.max_steps=1,3,2", "metric=val/mine", "metric_mode=max")
+    assert "Run 1 is the best, with the highest val/mine: 13" in sweep.out
+    assert run(*arguments, "trainer.max_steps=1").metrics["told"] == 2.5
+
+
+@pytest.mark.parametrize("model", ["model=mine", "+model._target_=mine.Centred"])
+def test_a_model_that_mixes_samples_is_refused_on_several_ranks(refusal, model):
+    assert "BatchNorm" in refusal("--config-dir=own", model, "trainer.devices=2")
+
+
+def test_lightning_prints_no_banner(run, caplog):
+    logging.getLogger("pytorch_lightning.utilities.rank_zero").setLevel(logging.INFO)
+    result = run(*OWN, "trainer.max_steps=1")
+    assert "barebones" not in result.out + result.err + caplog.text
 
 
 def test_the_gradient_test_takes_own_classes(run):

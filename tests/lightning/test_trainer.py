@@ -196,6 +196,7 @@ def test_without_checkpoints_and_a_logger_only_the_results_are_written(run):
     assert {path.name for path in folder.glob("[!.]*")} == {
         "config.yaml",
         "overrides.yaml",
+        "resolved.yaml",
         "metrics.json",
         "model.ckpt",
     }

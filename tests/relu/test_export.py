@@ -20,11 +20,11 @@ refused_by_old_exporter = pytest.mark.xfail(
 def saved(run, monkeypatch):
     """The folder of a run whose weights are shaken in place of training, scoring and drawing."""
 
-    def shake(settings, folder, signals, metrics):
+    def shake(settings, record):
         model = train.make_task(settings).model
         for weight in model.parameters() if model.kind != "relu" else ():
             weight.data += 0.1 * torch.randn_like(weight)
-        train.write_checkpoint(folder / "model.ckpt", train.describe(model, settings.stored()))
+        train.write_checkpoint(record.folder / "model.ckpt", train.describe(model, settings.stored()))
         return []
 
     monkeypatch.setattr(train, "train", shake)

@@ -4,10 +4,13 @@ import io
 import json
 import shlex
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+
+from relode.figures.sweeps import over_seeds
 
 LOSSES = {("euler", 0): 4.0, ("euler", 1): 1.0, ("euler", 2): 7.0, ("rk4", 0): 2.0, ("rk4", 1): 3.0}
 
@@ -56,8 +59,8 @@ def test_what_varied_unseen_is_named(tmp_path, run):
     write_run(tmp_path / "s/1", ["gradient=adjoint"], {"optimizer": "adam", "val/rmse": 0.125})
     write_run(tmp_path / "s/2", ["action=gradcheck"], {"gradcheck/passed": False})
     out = run("action=report", "run=s", "output=s.csv").out
-    for part in ("gauss_newton in run 0; adam in run 1", "not passed in run 2", "0.125"):
-        assert part in out
+    assert "not passed in run 2" in out and "0.125" in out
+    assert [row["optimizer"] for row in rows(tmp_path / "s.csv")][:2] == ["gauss_newton", "adam"]
 
 
 def test_each_task_is_ranked_apart(tmp_path, run):
@@ -88,7 +91,9 @@ def test_the_terminal_the_tables_and_the_page_agree(sweep, run):
     for text in (out, page.text):
         for part in ("4 ± 3", "2.5 ± 0.71", "2 of 3", "It blew up.", "6 runs: 5 finished, 1 failed."):
             assert part in text
-        assert "relode data=cubic solver=euler seed=1" in text
+        # The luckiest seed is one of Euler's.
+        assert "relode -m data=cubic solver=rk4 seed=0,1,2" in text
+        assert "lowest mean val/rmse over 2 of its 3 seeds: 2.5" in " ".join(text.split())
     euler, rk4 = rows(sweep / "report/summary.csv")
     assert (euler["solver"], rk4["causes"], "data" in euler) == ("euler", "It blew up.", False)
     assert float(euler["test/rmse std"]) == pytest.approx(np.std([1 / 4, 1, 1 / 7], ddof=1), rel=1e-14)
@@ -98,7 +103,7 @@ def test_the_terminal_the_tables_and_the_page_agree(sweep, run):
 
 def test_choosing_on_the_test_score_is_pointed_out(sweep, run):
     out = run("action=report", "run=sweep", "metric=test/rmse", "output=alone.csv").out
-    assert "Run 2 is the best" in out
+    assert "The row solver=rk4" in out
     assert "flatters" in out
     assert len(rows(sweep.parent / "alone.csv")) == 2
 
@@ -107,7 +112,7 @@ def test_a_damaged_job_is_a_failure_and_the_rest_is_reported(sweep, run):
     (sweep / "1/metrics.json").write_text('{"status": "fini')
     out = run("action=report", "run=sweep", "output=alone.csv").out
     assert "1/metrics.json is damaged" in out
-    assert "Run 3 is the best" in out
+    assert "The row solver=rk4 (runs 3, 4, 5) is the best" in out
 
 
 def test_a_report_is_refused_with_a_reason(sweep, refusal):
@@ -117,6 +122,72 @@ def test_a_report_is_refused_with_a_reason(sweep, refusal):
     assert (sweep.parent / "runs.csv").read_text() == "mine"
     assert "Did you mean 'val/rmse'" in refusal("action=report", "run=sweep", "metric=val/rms")
     assert "no metrics.json" in refusal("action=report", "run=nowhere")
+
+
+def test_columns_and_the_mode_are_the_readers_choice(sweep, run, refusal):
+    out = run("action=report", "run=sweep", "metric_mode=max", "columns=[test/rmse]").out
+    assert "The row solver=euler" in out and "highest mean val/rmse" in " ".join(out.split())
+    table = (sweep / "report/summary.tex").read_text()
+    assert r"solver & finished & val/rmse & test/rmse \\" in table
+    assert r"euler & 3 of 3 & $\mathbf{4} \pm 3$ & $0.4643 \pm 0.47$ \\" in table
+    assert "Did you mean 'test/rmse'" in refusal("action=report", "run=sweep", "columns=[test/rms]")
+
+
+def test_a_setting_that_followed_the_swept_one_is_a_column(run, undrawn):
+    sweep = run("-m", "data.points=40", "solver.steps=2,4", "seed=0,1", "trainer.max_steps=1")
+    run("action=report", f"run={sweep.folder}", "output=s.csv")
+    assert [(row["solver.steps"], row["field.nodes"], row["runs"]) for row in rows(Path("s.csv"))] == [
+        ("2", "2", "2"),
+        ("4", "4", "2"),
+    ]
+
+
+def test_an_edited_config_file_gives_another_row(tmp_path, run):
+    for number, width in enumerate([8, 8, 32]):
+        write_run(tmp_path / f"s/{number}", ["model=mine", f"seed={number % 2}"], {"val/loss": 1 / width})
+        config = {"seed": number % 2, "model": {"_target_": "mine.Net", "width": width, "seed": number % 2}}
+        (tmp_path / f"s/{number}/config.yaml").write_text(json.dumps(config))
+    run("action=report", "run=s", "output=s.csv")
+    assert [(row["model.width"], row["runs"]) for row in rows(tmp_path / "s.csv")] == [
+        ("8", "2"),
+        ("32", "1"),
+    ]
+
+
+def test_a_band_spans_the_seeds_and_a_run_that_has_ended_keeps_its_value():
+    short = {"steps": np.array([1.0, 2.0]), "values": np.array([4.0, 2.0])}
+    long = {"steps": np.array([0.0, 4.0]), "values": np.array([8.0, 0.0])}
+    places, values = over_seeds([short, long], "steps")
+    assert (places.tolist(), values.tolist()) == ([1, 2, 4], [[4, 2, 2], [6, 4, 0]])
+
+
+@pytest.mark.renders
+def test_the_curves_are_those_that_were_logged_and_are_drawn_as_vectors(run, undrawn):
+    sweep = run("-m", "data=cubic", "data.points=5", "optimizer=adam", "trainer.max_steps=4", "seed=0,1")
+    curve = json.loads((sweep.folder / "1/curves.json").read_text())["train/loss"]
+    assert (curve["steps"], curve["evaluations"]) == ([1, 2, 3, 4], [40, 80, 120, 160])
+    assert curve["seconds"] == sorted(curve["seconds"])
+    run("action=report", f"run={sweep.folder}")
+    assert Image.open(sweep.folder / "report/curves.png").width > 1000
+    for name in ("curves.pdf", "scores.pdf"):
+        content = (sweep.folder / "report" / name).read_bytes()
+        assert content.startswith(b"%PDF") and b"/Subtype /Image" not in content and b"/Type3" not in content
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("a_b&c%", r"a\_b\&c\%"),
+        (r"\input{x}", r"\textbackslash{}input\{x\}"),
+        ("[1]$#", r"{[}1{]}\$\#"),
+        ("^^M~--", r"\textasciicircum{}\textasciicircum{}M\textasciitilde{}-{}-"),
+    ],
+)
+def test_names_stay_text_in_latex(tmp_path, run, name, written):
+    for number, value in enumerate([name, "plain"]):
+        write_run(tmp_path / f"s/{number}", [f"data.inputs={value}"], {name: 1.5e-7})
+    run("action=report", "run=s", "output=s.tex")
+    assert f"\n{written} " in (tmp_path / "s.tex").read_text()
 
 
 NAMES = ["$x^$", "<b>", "=1+1", "\x1b[31mred"]

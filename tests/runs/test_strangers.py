@@ -34,7 +34,7 @@ def altered(tmp_path):
     return alter
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"module"}))
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"module", "lightning"}))
 def test_the_checkpoints_of_format_one_give_their_outputs(kind):
     """These files are never made again: a release that fails here has broken its users' models."""
     case = json.loads((KEPT / "outputs.json").read_text())[kind]
@@ -115,7 +115,7 @@ def test_a_truncated_last_checkpoint_is_not_trained_over(run, refusal):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda content: content.update(format=3), "format version 3, newer .* Upgrade"),
+        (lambda content: content.update(format=99), "format version 99, newer .* Upgrade"),
         (lambda content: content.update(kind="os.system"), "no model of the kind"),
         (lambda content: content.pop("format"), "not a relode checkpoint"),
         (lambda content: content["state"].popitem(), "do not fit"),

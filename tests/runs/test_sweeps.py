@@ -131,7 +131,7 @@ def test_a_job_of_submitit_resumes_after_preemption(command, run, own_field, wei
     assert len(list(tmp_path.glob("calls *"))) == 2
     whole = run(*arguments)
     assert torch.equal(weights(sweep.folder / "1"), weights(whole.folder))
-    assert len(list((sweep.folder / "1/tensorboard").iterdir())) == 2
+    assert len(list((sweep.folder / "1/tensorboard/seed=0").iterdir())) == 2
     assert jobs(sweep.folder)[1]["evaluations/forward"] == whole.metrics["evaluations/forward"]
 
 

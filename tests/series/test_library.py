@@ -30,7 +30,7 @@ def rows(lag):
 
 
 def timeless(metrics):
-    return {key: value for key, value in metrics.items() if key != "fit_seconds"}
+    return {key: value for key, value in metrics.items() if key not in ("fit_seconds", "peak_memory_mb")}
 
 
 def test_it_gives_the_commands_numbers_and_a_folder_like_the_commands(run, saved, rows, tmp_path, undrawn):

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,12 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from relode.cli.commands import CONFIG_DIR
+from relode.cli.commands import CONFIG_DIR, key_of
 from relode.cli.config.groups import FOLDER
-from relode.cli.explaining import MISTAKES, explained
-from relode.cli.internals import ConfigLoaderImpl, create_config_search_path
+from relode.cli.explaining import MISTAKES, explained, missing_key
+from relode.cli.internals import BasicSweeper, ConfigLoaderImpl, create_config_search_path
 from relode.data.paths import absolute
-from relode.errors import InputError
+from relode.errors import InputError, UnusedSettingError
 
 MOST_JOBS = 10_000
 # If none of the first so many jobs can be composed, the command itself is taken to be wrong.
@@ -46,12 +47,12 @@ class Composer(ConfigLoaderImpl):
         own = [override.input_line or "" for override in parsed if override.is_hydra_override()]
         task = [override for override in parsed if not override.is_hydra_override()]
         errors = []
-        for first in itertools.islice(itertools.product(*(_values(x, PROBES) for x in task)), PROBES):
+        for job in itertools.islice(itertools.product(*(_values(x, PROBES) for x in task)), PROBES):
             try:
-                config = self.load_configuration("config", [*own, *first], RunMode.MULTIRUN)
+                config, first = self._without_missing_keys([*own, *job])
                 break
             except HydraException as error:
-                errors.append(InputError(explained(error, first)))
+                errors.append(InputError(explained(error, job)))
         else:
             raise errors[0]
         chosen = {group: config.hydra.runtime.choices[f"hydra/{group}"] for group in ("launcher", "sweeper")}
@@ -60,7 +61,7 @@ class Composer(ConfigLoaderImpl):
             for group, option in chosen.items()
             if (FOLDER / "hydra" / "ready" / f"{option}.yaml").exists()
         ]:
-            config = self.load_configuration("config", [*ready, *own, *first], RunMode.MULTIRUN)
+            config = self.load_configuration("config", [*ready, *first], RunMode.MULTIRUN)
         config.hydra.overrides.task = [override.input_line for override in task]
         config.hydra.mode = RunMode.MULTIRUN
         config.hydra.sweep.dir = absolute(config.hydra.sweep.dir)
@@ -84,6 +85,27 @@ class Composer(ConfigLoaderImpl):
             if override.is_interval_sweep():
                 raise InputError(f"{override.input_line} is no list of values. Add hydra/sweeper=optuna.")
         return math.prod(len(_values(override, MOST_JOBS + 1)) for override in last.values())
+
+    def grid(self, overrides: list[str]) -> list[list[str]]:
+        """Each job's overrides, as the sweeper writes them."""
+        (jobs,) = BasicSweeper.split_arguments(self._parsed(overrides), None)
+        return jobs
+
+    def corners(self, overrides: list[str]) -> Iterator[list[str]]:
+        """Jobs that stand for a search's: each combination of its choices and of the ends of its intervals."""
+        return map(list, itertools.product(*map(_ends, self._parsed(overrides))))
+
+    def job_config(self, overrides: list[str]) -> dict[str, Any]:
+        try:
+            config = self.load_configuration("config", overrides, RunMode.RUN)
+        except HydraException as error:
+            if key := missing_key(error):
+                raise UnusedSettingError(explained(error, overrides), key) from None
+            raise
+        with open_dict(config):
+            del config["hydra"]
+        plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        return plain
 
     def varies(self, override: str) -> bool:
         return self._parsed([override])[0].is_sweep_override()
@@ -118,6 +140,16 @@ class Composer(ConfigLoaderImpl):
         config.hydra.mode = RunMode.MULTIRUN
         return config
 
+    def _without_missing_keys(self, overrides: list[str]) -> tuple[DictConfig, list[str]]:
+        """Another job may have them. The sweep's plan refuses those that none has."""
+        try:
+            return self.load_configuration("config", overrides, RunMode.MULTIRUN), overrides
+        except HydraException as error:
+            key = missing_key(error) or "hydra"
+            if key.startswith("hydra") or key not in map(key_of, overrides):
+                raise
+        return self._without_missing_keys([override for override in overrides if key_of(override) != key])
+
     def _parsed(self, overrides: list[str]) -> list[Override]:
         return OverridesParser.create(config_loader=self).parse_overrides(overrides)
 
@@ -137,3 +169,12 @@ def _values(override: Override, most: int) -> list[str]:
     if not (values := list(itertools.islice(override.sweep_string_iterator(), most))):
         raise InputError(f"{override.input_line} has no values, so there is no job to run.")
     return [f"{key}={value}" for value in values]
+
+
+def _ends(override: Override) -> list[str]:
+    key, sweep = override.get_key_element(), override.value()
+    if isinstance(sweep, IntervalSweep):
+        return [f"{key}={sweep.start}", f"{key}={sweep.end}"]
+    if isinstance(sweep, RangeSweep):
+        return [f"{key}={sweep.start}", f"{key}={sweep.stop}"]
+    return _values(override, MOST_JOBS)

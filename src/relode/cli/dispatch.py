@@ -1,16 +1,16 @@
 """From one job's config to its action."""
 
 import copy
-import sys
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from relode.cli.commands import key_of, merged
+from relode.cli.commands import REPORTING, key_of, merged
 from relode.cli.config.groups import GROUPS
-from relode.cli.config.pairs import TRAJECTORIES
 from relode.cli.config.reading import read_settings
 from relode.cli.config.settings import READING, Settings
+from relode.cli.own_model import settled
+from relode.cli.placing import check_ranks, own_rank
 from relode.cli.recording import RunRecord
 from relode.errors import InputError
 from relode.folder import LAST, read_config, read_overrides
@@ -20,7 +20,7 @@ from relode.targets import check_trusted
 ACCEPTED = {
     "predict": ("run", "input", "output", "warmup", *(f"data.{key}" for key in READING)),
     "export": ("run", "output"),
-    "report": ("run", "output", "metric"),
+    "report": ("run", "output", *REPORTING),
     "gradcheck": ("run", "seed", "backend", "solver", "gradient", "data.path", "field.path"),
     "resume": ("resume", "data.path", "field.path", "trainer.max_steps", "trainer.max_epochs", "trainer.max_time",
                "trainer.enable_progress_bar", "trainer.log_every_n_steps"),
@@ -29,8 +29,6 @@ ACCEPTED = {
 
 def dispatch(config: dict[str, Any], record: RunRecord) -> None:
     """Run one job. An action that makes a run fills in `record`."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # for the user's own classes
     settings = read_settings(config)
     given = [key_of(override) for override in record.overrides if not override.startswith("-")]
     action = f"relode.cli.actions.{settings.action}:{settings.action}"
@@ -46,7 +44,11 @@ def dispatch(config: dict[str, Any], record: RunRecord) -> None:
             raise InputError(f"{key} does not apply to action={settings.action}. {remedy}")
     if source := settings.resume or settings.run:
         settings = _stored_settings(settings, config, given, Path(source).expanduser())
-    _check_ranks(settings)
+    settings = settled(settings, given)
+    check_ranks(settings, is_swept=record.title is not None)
+    if own_rank(settings).index:  # Rank 0 alone keeps the run.
+        resolve_name("relode.cli.actions.train_module:assist")(settings, record.signals)
+        return
     if record.continues:
         _check_unchanged(settings, record.folder)
     elif settings.resume is not None:
@@ -59,34 +61,12 @@ def dispatch(config: dict[str, Any], record: RunRecord) -> None:
     record.keep(lambda *arguments: resolve_name(action)(*arguments), settings)
 
 
-def _check_ranks(settings: Settings) -> None:
-    devices, strategy = settings.trainer.ranks, settings.trainer.strategy
-    if devices == 1 and strategy != "ddp":
-        return
-    subject = f"trainer.devices={devices}" if devices > 1 else "trainer.strategy=ddp"
-    obstacles = {
-        f"action={settings.action}": settings.action != "train",
-        f"study={settings.study}": settings.study is not None,
-        f"model={settings.model.kind}": settings.model.kind not in ("resnet", "custom"),
-        f"data={settings.data.kind}": settings.data.kind in TRAJECTORIES,
-    }
-    for obstacle in (name for name, applies in obstacles.items() if applies):
-        raise InputError(
-            f"{subject} does not apply to {obstacle}. Ranks share the samples of one network's training on "
-            "points, a table or pictures. Use one device, or a sweep with hydra/launcher=joblib."
-        )
-    if devices == 1:
-        raise InputError("trainer.strategy=ddp needs several ranks. Add trainer.devices=2 or more.")
-    if settings.optimizer.kind == "gauss_newton":
-        raise InputError(f"{subject} does not apply to optimizer=gauss_newton. Use adam, sgd or lbfgs.")
-
-
 def _check_unchanged(settings: Settings, folder: Path) -> None:
     """A job of a sweep goes on from its own last.ckpt only with the settings that wrote it."""
     if (folder / LAST).exists():
         before, now = read_settings(read_config(folder)).flat(), settings.flat()
         for key in before.keys() | now.keys():
-            if before.get(key) != now.get(key) and key != "trainer.enable_progress_bar":
+            if before.get(key) != now.get(key) and key not in ("trainer.enable_progress_bar", *REPORTING):
                 raise InputError(f"{key} has changed since {folder} was begun. Restore it, or sweep anew.")
 
 

@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from relode.cli.commands import CONFIG_DIR, key_of
+from relode.cli.commands import CONFIG_DIR, REPORTING, key_of
 from relode.cli.composing import Composer
 from relode.cli.config.groups import FOLDER, check_own_folder
 from relode.cli.explaining import MISTAKES, explained
@@ -41,14 +41,9 @@ def run(config: DictConfig) -> None:
             raise InputError("These settings are those of a sweep. Put -m first.")
         own = [source.path for source in runtime.runtime.config_sources if source.provider == "command-line"]
         plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        if (
-            plain["action"] != "report"
-            and not plain["resume"]
-            and "metric" in map(key_of, runtime.overrides.task)
-        ):
-            raise InputError(
-                "metric picks the best of several runs. It is for a sweep (-m) or action=report."
-            )
+        for key in map(key_of, runtime.overrides.task):
+            if key in REPORTING and plain["action"] != "report" and not plain["resume"]:
+                raise InputError(f"{key} compares several runs. It is for a sweep (-m) or action=report.")
         folder = Path(str(plain["resume"])).expanduser() if plain["resume"] and is_own else proposed
         record = RunRecord(folder, [*(f"{CONFIG_DIR}={path}" for path in own), *runtime.overrides.task])
         dispatch(plain, record)

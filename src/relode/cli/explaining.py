@@ -38,15 +38,21 @@ def explained(error: BaseException, overrides: Iterable[str] = ()) -> str:
         if extra := EXTRAS.get(error.missing_cfg_file):
             return f"{group}={option} needs the extra '{extra}': pip install 'relode[{extra}]'"
         return f"'{option}' is not an option of {group}. {suggest(option, error.options)}"
-    if found := re.match(r"Could not override '([^']+)'\. To append", text):
-        if found[1].startswith("hydra."):
-            return f"'{found[1]}' is not a setting of this launcher or sweeper. --cfg hydra lists theirs."
+    if key := missing_key(error):
+        if key.startswith("hydra."):
+            return f"'{key}' is not a setting of this launcher or sweeper. --cfg hydra lists theirs."
         chosen = dict(word.partition("=")[::2] for word in overrides)
-        if chosen.get("action") in ("predict", "export", "report") and "." in found[1]:
-            return f"action={chosen['action']} does not take '{found[1]}': the saved run's settings decide."
-        return str(unknown_key(found[1], chosen.get(found[1].partition(".")[0])))
+        if chosen.get("action") in ("predict", "export", "report") and "." in key:
+            return f"action={chosen['action']} does not take '{key}': the saved run's settings decide."
+        return str(unknown_key(key, chosen.get(key.partition(".")[0])))
     if text.startswith("Error merging override") and error.__cause__:
         return f"{text.removeprefix('Error merging override ')} cannot be used. {explained(error.__cause__)}."
     if text.startswith("Ambiguous value"):
         return f"{text.partition(' 1.')[0]}. Put -m first for a sweep, or write a list as 'KEY=[A,B]'."
     return text.partition(" Config search path")[0].partition(" full_key:")[0]
+
+
+def missing_key(error: BaseException) -> str | None:
+    """The key of an override that the chosen options lack, if that is Hydra's complaint."""
+    found = re.match(r"Could not override '([^']+)'\.\s+To append", str(error))
+    return found[1] if found else None

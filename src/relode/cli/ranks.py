@@ -1,7 +1,7 @@
 """Starts the other ranks of data-parallel training.
 
-The command's own process is rank 0: it alone writes files and heeds signals. It starts the others itself,
-because Lightning's launchers would run the whole command, and so a whole sweep, again.
+The command's own process is the first rank of its machine, and heeds the signals. Rank 0 alone writes files. The
+command starts the others itself, because Lightning's launchers would run the whole command, and so a whole sweep, again.
 """
 
 import os
@@ -9,30 +9,32 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import distributed
 
 from relode.cli.config.settings import Settings
+from relode.cli.placing import is_started_by_torchrun, own_rank
 from relode.cli.tasks import device_of
 from relode.errors import InputError, RelodeError
-from relode.training.ddp import DataParallel
-from relode.training.task import Task
+from relode.training.options import Rank
+from relode.training.ranks import join
 
-IS_WINDOWS = (
-    sys.platform == "win32"
-)  # where the ranks could neither share signals nor name the loopback interface
+# There the ranks could neither share signals nor name the loopback interface.
+IS_WINDOWS = sys.platform == "win32"
+SECONDS_TO_END = 2.0  # for a rank that has broken its connections to be gone
 
 
 def share_machine(settings: Settings) -> None:
     """Leave this rank its share of the threads. All must have as many, or their sums would differ."""
     if IS_WINDOWS:
         raise InputError("Several ranks need Linux or macOS. Use one device, or run relode under WSL.")
-    size, is_gpu = settings.trainer.ranks, device_of(settings) == "cuda"
+    size, is_gpu = settings.trainer.per_node, device_of(settings) == "cuda"
     most = torch.cuda.device_count() if is_gpu else max(os.cpu_count() or 1, 2)
     if size > most:
         raise InputError(
@@ -41,33 +43,58 @@ def share_machine(settings: Settings) -> None:
     torch.set_num_threads(max(torch.get_num_threads() // size, 1))
 
 
+class Job(NamedTuple):
+    """What another rank of this machine is to do: `work(settings, rank, ready, *arguments)`.
+
+    It calls `ready` with the hash of its data, and then joins the others.
+    """
+
+    work: Callable[..., None]
+    settings: Settings
+    first: Rank
+    arguments: tuple[Any, ...]
+    dtype: torch.dtype
+    threads: int
+
+
 @contextmanager
-def started_workers(
-    settings: Settings, task: Task, saved: dict[str, Any], folder: Path
-) -> Iterator[DataParallel]:
-    """Rank 0's strategy, while the others run the same task from the same `saved` checkpoint."""
-    size = settings.trainer.ranks
+def joined_ranks(
+    settings: Settings, data_hash: str, work: Callable[..., None], *arguments: Any
+) -> Iterator[Rank]:
+    """This process's rank, while the others of its machine do their `work`."""
+    rank = own_rank(settings)
     with ExitStack() as stack:
+        workers: dict[int, subprocess.Popen[str]] = {}
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="relode-")))
         stack.callback(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-        job = (settings, saved, folder, task.dtype, torch.get_num_threads())
-        (scratch / "job").write_bytes(pickle.dumps(job))
-        workers = {rank: stack.enter_context(_worker(rank, scratch)) for rank in range(1, size)}
-        for rank, process in workers.items():
+        if not is_started_by_torchrun(settings):
+            if rank.nodes == 1:
+                rank = replace(rank, rendezvous=(scratch / "rendezvous").as_uri())
+            job = Job(work, settings, rank, arguments, torch.get_default_dtype(), torch.get_num_threads())
+            (scratch / "job").write_bytes(pickle.dumps(job))
+            others = range(rank.index + 1, rank.index + rank.per_node)
+            workers = {index: stack.enter_context(_worker(index, scratch)) for index in others}
+        for index, process in workers.items():
             assert process.stdout is not None
-            if not (data_hash := process.stdout.readline().strip()):
-                raise _lost(rank, process, scratch)
-            if data_hash != task.data_hash:
+            if not (answer := process.stdout.readline()):
+                raise _lost(index, process, scratch)
+            if answer.strip() != data_hash:
                 raise InputError("The data changed while the ranks were reading them. Start a new run.")
         try:
-            yield DataParallel(0, size, scratch / "rendezvous")
+            join(rank, device_of(settings))
+            yield rank
         except RelodeError:
             raise
-        except RuntimeError:  # as the backend reports a broken connection
-            for rank, process in workers.items():
+        except RuntimeError as error:  # as the backend reports a broken connection
+            for index, process in workers.items():
                 with suppress(subprocess.TimeoutExpired):
-                    process.wait(2 / size)
-                    raise _lost(rank, process, scratch) from None
+                    process.wait(SECONDS_TO_END / rank.per_node)
+                    raise _lost(index, process, scratch) from None
+            if isinstance(error, distributed.DistError) or "gloo" in str(error):
+                cause = " ".join(str(error).split()).rpartition("] ")[2].partition(". ")[0]
+                raise RelodeError(
+                    f"Another rank cannot be reached ({cause}). Its own output says why."
+                ) from None
             raise
 
 

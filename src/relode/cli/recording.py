@@ -1,7 +1,7 @@
 """A run's record: whatever happens, metrics.json says how it ended."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,15 @@ from relode.cli.commands import command, quoted
 from relode.cli.config.settings import Settings
 from relode.cli.explaining import explained
 from relode.cli.migration import FINISHED, finished_metrics
+from relode.cli.process import own_torch_state
 from relode.errors import InputError, RelodeError
 from relode.folder import CONFIG, LAST, METRICS, OVERRIDES, locked, write_metrics, write_yaml
 from relode.storage import write_bytes
 from relode.targets import risk
 from relode.training.signals import Interrupted, Signals
 
-# Fills in the metrics as it goes, and returns notes for the user.
-Work = Callable[[Settings, Path, Signals, dict[str, Any]], list[str]]
+# Fills in the record's metrics as it goes, and returns notes for the user.
+Work = Callable[[Settings, "RunRecord"], list[str]]
 
 
 @dataclass
@@ -27,6 +28,8 @@ class RunRecord:
     folder: Path
     overrides: list[str]
     continues: bool = False
+    title: str | None = None  # of a sweep's job: its swept values
+    trusts_folder: bool = False  # whether this very command has made all that the folder holds
     signals: Signals = field(default_factory=Signals)
     metrics: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -35,7 +38,7 @@ class RunRecord:
         """Do `work` in the folder. Until it ends, the status on disk is that of a killed run."""
         folder, metrics, signals = self.folder, self.metrics, self.signals
         with locked(folder, self.continues), signals.caught():
-            if self.continues and (finished := finished_metrics(settings, folder)):
+            if self.continues and (finished := finished_metrics(settings, folder, self.trusts_folder)):
                 metrics |= finished
                 self.notes = [FINISHED]
                 return
@@ -47,8 +50,8 @@ class RunRecord:
                 write_yaml(folder / OVERRIDES, self.overrides)
                 write_yaml(folder / CONFIG, settings.stored())
                 write_metrics(folder, metrics)
-                with _own_torch_state(settings):
-                    self.notes = work(settings, folder, signals, metrics)
+                with own_torch_state(settings):
+                    self.notes = work(settings, self)
                 signals.waiting = True
                 write_metrics(folder, metrics | {"status": "finished"})
                 metrics["status"] = "finished"
@@ -57,7 +60,7 @@ class RunRecord:
                 if signals.received is not None or isinstance(error, KeyboardInterrupt):
                     write_metrics(folder, metrics)
                     raise Interrupted(signals.received or 2, _remedy(settings, folder)) from None
-                metrics |= {"status": "failed", "error": explained(error)}
+                metrics |= {"status": "failed", "error": explained(error), "steps": metrics.get("steps", 0)}
                 with suppress(RelodeError):  # the first error is the one to report
                     if kept and isinstance(error, InputError) and _identity(folder / LAST) == saved:
                         # A resumption that was refused leaves the run as it was.
@@ -73,29 +76,15 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 def _remedy(settings: Settings, folder: Path) -> str:
-    trust = ["trust=true"] * bool(
-        risk(settings.stored()) or settings.trust or ":" in (settings.data.function or "")
-    )
-    return f"Go on with: {command([f'resume={quoted(folder)}'], trust)}" if settings.action == "train" else ""
+    if settings.action != "train":
+        return ""
+    runs_code = risk(settings.stored()) or ":" in (settings.data.function or "")
+    trust = ["trust=true"] if runs_code or settings.trust else trust_for_checkpoints()
+    return f"Go on with: {command([f'resume={quoted(folder)}'], trust)}"
 
 
-@contextmanager
-def _own_torch_state(settings: Settings) -> Iterator[None]:
-    """What a run sets for the whole process does not reach the next job of a sweep.
+def trust_for_checkpoints() -> list[str]:
+    """The override that opening any checkpoint needs with the PyTorch that is installed."""
+    from relode.models.checkpoints import reads_safely
 
-    Constants that a model builds get all their digits only if the default dtype is set first.
-    """
-    import torch
-
-    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    torch.set_default_dtype(torch.float32 if settings.trainer.is_float32 else torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(dtype)
-        # Setting either has a cost, even to the value that it has.
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        if torch.are_deterministic_algorithms_enabled() != deterministic:
-            torch.use_deterministic_algorithms(deterministic)
+    return [] if reads_safely() else ["trust=true"]

@@ -21,10 +21,7 @@ BY_DATA |= {"cubic": "cubic:CubicTask", "custom": "own_data:OwnDataTask"}
 def make_task(settings: Settings, spec: dict[str, Any] | None = None) -> Task:
     """`spec` describes the stored model, if the task is to take its weights."""
     data, model, training = settings.data, settings.model, training_options(settings)
-    if ":" in (data.function or "") and (source := settings.resume or settings.run) and not settings.trust:
-        raise InputError(
-            f"{Path(source)} would run the code {str(data.function)[:60]!r}. If you trust it, add trust=true."
-        )
+    check_function_trusted(settings)
     if data.kind == "series":
         return _series(settings, training, spec or {})
     is_relu = model.kind not in ("resnet", "custom")
@@ -50,6 +47,14 @@ def make_task(settings: Settings, spec: dict[str, Any] | None = None) -> Task:
         reading = ReadOptions(**data.reading(), counted=numeric_columns(spec or {}))
         return task(networks, with_columns(data, spec or {}), reading)
     return task(networks, data.custom or data)
+
+
+def check_function_trusted(settings: Settings) -> None:
+    function, source = settings.data.function or "", settings.resume or settings.run
+    if ":" in function and source and not settings.trust:
+        raise InputError(
+            f"{Path(source)} would run the code {function[:60]!r}. If you trust it, add trust=true."
+        )
 
 
 def training_options(settings: Settings) -> TrainingOptions:

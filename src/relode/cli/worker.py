@@ -1,4 +1,4 @@
-"""A rank other than 0, started as `python -m relode.cli.worker RANK FOLDER`. See ranks.py."""
+"""A rank other than its machine's first, started as `python -m relode.cli.worker RANK FOLDER`. See ranks.py."""
 
 import os
 import pickle
@@ -6,6 +6,8 @@ import signal
 import sys
 import threading
 import traceback
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 
@@ -19,21 +21,13 @@ def work(rank: int, scratch: Path) -> None:
 
     import torch
 
-    from relode.cli.tasks import device_of, make_task
-    from relode.cli.training import make_training
-    from relode.training.ddp import DataParallel
-
-    settings, saved, folder, dtype, threads = pickle.loads((scratch / "job").read_bytes())
-    torch.set_default_dtype(dtype)
-    torch.set_num_threads(threads)
-    if device_of(settings) == "cuda":
-        torch.cuda.set_device(rank)
-    training = make_training(settings, task := make_task(settings, saved.get("spec")), saved, folder)
-    print(task.data_hash, file=answer, flush=True)
-    if training.module.sequence.run:
-        training.fit(
-            [], saved.get("others", {}), DataParallel(rank, settings.trainer.ranks, scratch / "rendezvous")
-        )
+    job = pickle.loads((scratch / "job").read_bytes())
+    torch.set_default_dtype(job.dtype)
+    torch.set_num_threads(job.threads)
+    own = replace(job.first, local=rank - job.first.index)
+    if job.settings.trainer.accelerator not in (None, "cpu") and torch.cuda.is_available():
+        torch.cuda.set_device(own.local)
+    job.work(job.settings, own, partial(print, file=answer, flush=True), *job.arguments)
 
 
 def _end_with_rank_zero() -> None:

@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from relode.storage import write_bytes
@@ -52,6 +53,15 @@ def rendered(figure: Figure | bytes) -> bytes:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(buffer, format="png", pil_kwargs={"compress_level": 3})
+    return buffer.getvalue()
+
+
+def as_pdf(figure: Figure) -> bytes:
+    """With TrueType fonts, since publishers refuse matplotlib's usual Type 3."""
+    buffer = io.BytesIO()
+    with warnings.catch_warnings(), rc_context({"pdf.fonttype": 42}):
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format="pdf")
     return buffer.getvalue()
 
 

@@ -3,6 +3,7 @@
 import pkgutil
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
 from relode.errors import InputError
@@ -16,6 +17,7 @@ KINDS = {
     "series": "relode.series.model:SeriesModel",
     "equations": "relode.series.estimation.model:EquationModel",
     "module": "relode.models.predictors:ModulePredictor",
+    "lightning": "relode.models.own:SelfTraining",
     "relu": "relode.models.relu:ReluNet",
 }
 
@@ -29,6 +31,10 @@ class Model(nn.Module):
     def spec(self) -> dict[str, Any]:
         """The constructor's arguments, as plain containers of numbers and text."""
         raise NotImplementedError
+
+    def load_checkpoint(self, content: dict[str, Any], dtype: torch.dtype) -> None:
+        """Casting first keeps the stored digits, whatever the default dtype."""
+        self.to(dtype).load_state_dict(content["state"])
 
 
 def rebuild(kind: str, spec: dict[str, Any]) -> Model:

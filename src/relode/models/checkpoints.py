@@ -6,7 +6,7 @@ import threading
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib.metadata import version
 from os import PathLike
@@ -16,17 +16,22 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
+from torch.torch_version import TorchVersion
 
 from relode import limits
 from relode.errors import InputError, RelodeError
 from relode.folder import CONFIG, LAST, MODEL
 from relode.models.base import Model, rebuild
 from relode.storage import write_bytes
-from relode.targets import check_trusted
+from relode.targets import check_trusted, risk
 
-FORMAT = 2
+FORMAT = 3
+# Before this release of PyTorch, a crafted file could get past `weights_only` and run code (CVE-2026-24747).
+SAFE_PYTORCH = "2.10"
 # These parts of a config serve training alone. Loading a model imports nothing that they name.
 TRAINING_ONLY = ("logger", "callbacks", "optimizer", "data")
+# These kinds are a user's module on its own batches, with no columns or scaling of ours around it.
+UNWRAPPED = ("module", "lightning")
 
 
 @cache
@@ -44,9 +49,10 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: version(name) for name in libraries}
 
 
-def describe(model: Model, config: dict[str, Any]) -> dict[str, Any]:
-    """What `load` needs in a checkpoint."""
-    state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+def describe(model: Model, config: dict[str, Any], state: dict[str, Any] | None = None) -> dict[str, Any]:
+    """What `load` needs in a checkpoint. The `state` is by default the model's."""
+    if state is None:
+        state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     about = {"format": FORMAT, "versions": versions(), "config": config}
     return about | {"kind": model.kind, "spec": model.spec(), "state": state}
 
@@ -64,7 +70,17 @@ def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
     write_bytes(path, buffer.getbuffer())
 
 
+def reads_safely() -> bool:
+    return TorchVersion(torch.__version__) >= SAFE_PYTORCH
+
+
 def read_checkpoint(path: Path, trust: bool) -> dict[str, Any]:
+    """The content, of which nothing is imported or built."""
+    if not trust and not reads_safely():
+        raise InputError(
+            f"PyTorch {torch.__version__} may run code that {path} holds. Upgrade it to {SAFE_PYTORCH} or later. "
+            "Or, if you trust the file, add trust=true (trust=True in Python)."
+        )
     try:
         # PyTorch writes checksums, but reads on where they are wrong.
         with zipfile.ZipFile(path) as archive:
@@ -86,11 +102,8 @@ def read_checkpoint(path: Path, trust: bool) -> dict[str, Any]:
         )
     if missing := {"config", "kind", "spec", "state"} - content.keys():
         raise InputError(f"{path} is damaged: it lacks its {', '.join(sorted(missing))}.")
-    if not isinstance(config := content["config"], dict):
+    if not isinstance(content["config"], dict):
         raise InputError(f"{path} is damaged: its config is no mapping.")
-    check_trusted([value for key, value in config.items() if key not in TRAINING_ONLY], path, trust)
-    # Class and column names are text, whatever they look like.
-    check_trusted(content["spec"], path, trust, interpolations=False)
     return content
 
 
@@ -105,18 +118,36 @@ def read_model(run: str | PathLike[str], trust: bool) -> tuple[Model, dict[str, 
         raise InputError(f"{path} holds no {MODEL}. Name the folder of one trained run.")
     path = path / MODEL if path.is_dir() else path
     content = read_checkpoint(path, trust)
+    check_trusted(
+        [value for key, value in content["config"].items() if key not in TRAINING_ONLY], path, trust
+    )
+    # Class and column names are text, whatever they look like.
+    check_trusted(content["spec"], path, trust, interpolations=False)
     try:
-        with torch.random.fork_rng([]), _at_most(sum(map(torch.numel, content["state"].values()))):
+        tensors = [value for value in content["state"].values() if isinstance(value, torch.Tensor)]
+        dtype = next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
+        # A user's module may keep constants outside its state, which casting would not reach.
+        is_own = risk(content["spec"], interpolations=False) is not None
+        precision = default_dtype(dtype) if is_own else nullcontext()
+        with torch.random.fork_rng([]), _at_most(sum(map(torch.numel, tensors))), precision:
             model = rebuild(content["kind"], content["spec"])
-        # Casting first keeps the stored digits, whatever the default dtype.
-        dtype = next(tensor.dtype for tensor in content["state"].values() if tensor.is_floating_point())
-        model.to(dtype).load_state_dict(content["state"])
+            model.load_checkpoint(content, dtype)
     except RelodeError:
         raise
     except (TypeError, ValueError, LookupError, RuntimeError, AttributeError, StopIteration) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"The weights in {path} do not fit the model that it describes: {cause}") from None
     return model.eval(), content["config"]
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 @contextmanager
@@ -141,4 +172,4 @@ def load(run: str | PathLike[str], *, trust: bool = False) -> torch.nn.Module:
     Nothing in the file is executed. A run with a field or a model of a user's own needs `trust=True` to import it.
     """
     model = read_model(run, trust)[0]
-    return model.get_submodule("network") if model.kind == "module" else model
+    return model.get_submodule("network") if model.kind in UNWRAPPED else model

@@ -1,6 +1,7 @@
 """Fields as plain descriptions, which options give and checkpoints keep."""
 
 import copy
+import inspect
 import pickle
 from itertools import pairwise
 from typing import Any
@@ -9,9 +10,12 @@ from torch import nn
 
 from relode import limits
 from relode.errors import InputError
+from relode.keys import Flat
 from relode.models.options import FieldOptions
 from relode.ode.fields import FIELDS
 from relode.targets import build, resolve
+
+SHAPING = ("hidden", "nodes", "activation", "control", "damping", "linear", "power")
 
 
 def default_nodes(control: str | None, pieces: int) -> int:
@@ -22,7 +26,7 @@ def field_spec(options: FieldOptions, width: int, **defaults: Any) -> dict[str, 
     """The chosen field on a state of `width`. The options win over `defaults`, which a user's field ignores."""
     if options.custom:
         return options.custom
-    own = options.given("hidden", "nodes", "horizon", "activation", "control", "damping", "linear", "power")
+    own = options.given("horizon", *SHAPING)
     spec = {"kind": options.kind, "state" if options.kind == "mlp" else "width": width, **defaults, **own}
     if spec.get("control") == "constant" and options.nodes is None:
         spec["nodes"] = 1
@@ -34,6 +38,15 @@ def field_spec(options: FieldOptions, width: int, **defaults: Any) -> dict[str, 
                 "Use a smaller field.hidden, or fewer field.nodes."
             )
     return spec
+
+
+def field_settings(spec: dict[str, Any]) -> Flat:
+    """A built-in field's arguments, with its own defaults, but for the width and the horizon, which the data may fix."""
+    if "_target_" in spec or spec["kind"] not in FIELDS:
+        return {}
+    parameters = inspect.signature(FIELDS[spec["kind"]]).parameters
+    names = [name for name in SHAPING if name in parameters]
+    return {f"field.{name}": spec.get(name, parameters[name].default) for name in names}
 
 
 def build_field(spec: dict[str, Any]) -> nn.Module:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from relode.keys import Flat
 from relode.models.options import OdeOptions
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import ADAPTIVE_METHODS, Adaptive, FixedStep, Solver
@@ -26,16 +27,16 @@ def chosen_integrator(ode: OdeOptions, steps: int, max_step: float | None = None
     )
 
 
-def integrator_settings(integrator: Integrator) -> dict[str, Any]:
+def integrator_settings(integrator: Integrator) -> Flat:
     """What it uses, under the keys of the command line."""
-    settings = {"solver": integrator.solver.method, "gradient": integrator.gradient}
+    settings: Flat = {"solver": integrator.solver.method, "gradient": integrator.gradient}
     settings |= {f"solver.{key}": value for key, value in _solver_settings(integrator.solver).items()}
     if integrator.gradient == "adjoint":
         backward = integrator.adjoint_solver or integrator.solver.backward
         settings["gradient.solver"] = backward.method
         chosen = _solver_settings(backward)
         settings |= {f"gradient.{key}": chosen[key] for key in ("steps", "rtol", "atol") if key in chosen}
-    return settings | ({"backend": integrator.stats.backend} if integrator.stats.backend else {})
+    return settings
 
 
 def _solver_settings(solver: Solver) -> dict[str, Any]:

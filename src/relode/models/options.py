@@ -56,11 +56,6 @@ class OdeOptions:
         has_sensitivities = self.field.kind == "equations" or not self.solver.adaptive
         return has_sensitivities and self.gradient.kind == "direct"
 
-    @property
-    def is_slow(self) -> bool:
-        """Adaptive steps and the adjoint take many more evaluations, so they get fewer training steps."""
-        return self.solver.adaptive or self.gradient.kind == "adjoint"
-
 
 class NetworkOptions(Pluggable):
     """A ResNet, or a user's module in its place."""

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from relode.errors import InputError
 from relode.models.base import Model
+from relode.models.own import build_own
 from relode.models.resnet import ResNet
 from relode.ode.integrator import Integrator
-from relode.targets import build
 
 # State entries that are evaluated at once, and the width that a user's module is taken to have.
 CHUNK, USUAL_WIDTH = 2**20, 64
@@ -20,7 +20,7 @@ FAR = 20
 class Predictor(Model):
     """Gives a logit for each of `classes` or, if that is None, a value for each of `targets`.
 
-    `network` describes a ResNet, or without a `solver` names a user's module.
+    `network` describes a ResNet, or names a user's module. One of those that solves no ODE has no `solver`.
     """
 
     mean: Tensor
@@ -34,10 +34,11 @@ class Predictor(Model):
         super().__init__()
         self.targets, self.classes, self.layout = targets, classes, network
         self.network: nn.Module
-        if solver is None:
-            self.network = build("model", network, nn.Module)
+        self.is_own = "_target_" in network
+        self.integrator = None if solver is None else Integrator.from_spec(solver)
+        if self.is_own or self.integrator is None:
+            self.network = build_own(network, self.integrator)
         else:
-            self.integrator = Integrator.from_spec(solver)
             self.network = ResNet(features, len(classes or targets), integrator=self.integrator, **network)
         for name, size in (("", features), ("target_", len(classes or targets))):
             self.register_buffer(f"{name}mean", torch.zeros(size))
@@ -71,7 +72,7 @@ class Predictor(Model):
     def chunk_size(self, inputs: Tensor) -> int:
         return max(
             CHUNK
-            // (max(self.layout["widths"] if self.integrator else [USUAL_WIDTH]) * inputs.shape[2:].numel()),
+            // (max([USUAL_WIDTH] if self.is_own else self.layout["widths"]) * inputs.shape[2:].numel()),
             1,
         )
 
@@ -165,7 +166,7 @@ class ImagePredictor(Predictor):
         self.channels, self.size = channels, size or self.layout["size"]
 
     def spec(self) -> dict[str, Any]:
-        return super().spec() | {"channels": self.channels} | ({} if self.integrator else {"size": self.size})
+        return super().spec() | {"channels": self.channels} | ({"size": self.size} if self.is_own else {})
 
     def learn_scaling(self, inputs: Tensor, targets: Tensor) -> None:
         pixels = inputs.movedim(1, -1).flatten(0, -2)

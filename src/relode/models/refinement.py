@@ -11,14 +11,17 @@ from relode.ode.solvers import Adaptive
 Metrics = dict[str, Any]
 # Smaller changes than a point of accuracy, or a quarter of an error, are common between two seeds.
 MOST_SHARE_LOST, MOST_ERROR_GAINED = 0.01, 0.25
+# Of a score whose meaning is unknown. A likelihood has no natural zero, so this errs on the side of a warning.
+MOST_CHANGE = 0.1
 
 
 def refined(
-    integrator: Integrator, metrics: Metrics, score: Callable[[], Metrics], key: str, floor: float
+    integrator: Integrator, metrics: Metrics, score: Callable[[], Metrics], key: str, floor: float | None
 ) -> Metrics:
     """`metrics`, and `score()` under the finer solver, with a warning if they disagree on `key`.
 
-    An error that grows by less than `floor` does not count.
+    An error that grows by less than `floor` does not count. None is for a user's score, which may be better
+    either way.
     """
     try:
         with integrator.using(solver=integrator.refined()):
@@ -27,11 +30,8 @@ def refined(
         warning = f"Under a much finer solver the model fails, so it depends on its coarse steps. {error}"
         return metrics | {"refined/agrees": False, "refined/warning": warning}
     before, after = metrics[key], finer[key]
-    is_worse = after - before > max(MOST_ERROR_GAINED * before, floor)
-    if key.endswith(("accuracy", "iou")):
-        is_worse = before - after > MOST_SHARE_LOST
     metrics = metrics | {f"refined/{name}": value for name, value in finer.items()}
-    metrics["refined/agrees"] = math.isfinite(after) and not is_worse
+    metrics["refined/agrees"] = math.isfinite(after) and not _has_moved(key, before, after, floor)
     if not metrics["refined/agrees"]:
         is_adaptive = isinstance(integrator.solver, Adaptive)
         remedy = "tighter tolerances" if is_adaptive else "more solver.steps, or solver=rk4"
@@ -41,3 +41,11 @@ def refined(
             f"is no law. For a true ODE, train with {remedy}."
         )
     return metrics
+
+
+def _has_moved(key: str, before: float, after: float, floor: float | None) -> bool:
+    if key.endswith(("accuracy", "iou")):
+        return before - after > MOST_SHARE_LOST
+    if floor is None:
+        return not math.isclose(before, after, rel_tol=MOST_CHANGE)
+    return after - before > max(MOST_ERROR_GAINED * before, floor)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,8 @@ class Integrator:
     adjoint_solver: Solver | None = None
     backend: str = "auto"
     stats: Stats = dataclasses.field(default_factory=Stats)
+    # The backends that its solves have run on, each with its latest `Stats.reason`.
+    paths: dict[str | None, str | None] = dataclasses.field(default_factory=dict, repr=False, init=False)
 
     def __post_init__(self) -> None:
         check_choices(self.solver, self.gradient, self.adjoint_solver, self.backend)
@@ -43,7 +45,7 @@ class Integrator:
         inputs: Tensor | Drive | None = None,
         hold: str | None = None,
     ) -> Any:
-        return solve(
+        states = solve(
             field,
             y0,
             times,
@@ -55,6 +57,13 @@ class Integrator:
             backend=self.backend,
             stats=self.stats,
         )
+        self.paths[self.stats.backend] = self.stats.reason
+        return states
+
+    @property
+    def backend_used(self) -> str | None:
+        """That of all its solves, or "mixed" if some ran on the kernels and some did not."""
+        return "mixed" if len(self.paths) > 1 else next(iter(self.paths), None)
 
     @classmethod
     def from_spec(cls, spec: dict[str, Any]) -> "Integrator":
@@ -69,7 +78,7 @@ class Integrator:
     def using(self, **changes: Any) -> Iterator[None]:
         """Other settings for a while. Unless `stats` is among them, evaluations meanwhile are not counted."""
         before = dict(vars(self))
-        vars(self).update({"stats": Stats()} | changes)
+        vars(self).update({"stats": Stats(), "paths": {}} | changes)
         try:
             yield
         finally:
@@ -91,3 +100,8 @@ class Integrator:
             steps=min(FINER_STEPS * solver.steps, limits.STEPS),
             max_step=solver.max_step and solver.max_step / FINER_STEPS,
         )
+
+
+def uncounted(integrator: Integrator | None, **changes: Any) -> AbstractContextManager[None]:
+    """`Integrator.using`, for a model that may have none."""
+    return integrator.using(**changes) if integrator else nullcontext()

@@ -29,6 +29,7 @@ class Objective(nn.Module):
 
     batches = 1  # in one pass over the data
     backend = "torch"  # unless its solves say otherwise
+    suspect = "the field"  # the code of the user's in which a fault of the gradient may lie
 
     def batch(self, index: int) -> Batch:
         """A function of the index alone, so that a resumed run sees the same minibatches."""

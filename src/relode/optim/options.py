@@ -1,5 +1,6 @@
 """Which optimiser trains, and for how long. Nothing here loads PyTorch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +9,19 @@ from relode.options import Pluggable, Positive, Share
 
 # These search for their step, and so evaluate the loss themselves.
 SECOND_ORDER = ("gauss_newton", "lbfgs")
+# The defaults, from the quickest on. Each serves any problem that those before it serve.
+DEFAULT_OPTIMIZERS = ("gauss_newton", "lbfgs", "adam")
+# Adam's for a user's module: the top of the range that suits most networks, as the cosine lowers it.
+OWN_RATE = 3e-3
+# On a user's batches, by default: passes over them, and more where those would be too few steps for Adam to settle.
+LEAST_EPOCHS, LEAST_STEPS = 10, 2000
+
+
+def most_general(optimizers: Iterable[str]) -> str:
+    """The one that serves all the problems for which these were chosen."""
+    return max(
+        optimizers, key=lambda name: DEFAULT_OPTIMIZERS.index(name) if name in DEFAULT_OPTIMIZERS else 0
+    )
 
 
 class OptimizerOptions(Pluggable):

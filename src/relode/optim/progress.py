@@ -24,26 +24,29 @@ class Progress:
         self.bar = tqdm(
             file=stream,
             disable=self.has_lines or not is_enabled,
-            bar_format="{desc} {bar:24} {n}/{total} [{elapsed}{postfix}]",
+            bar_format="{desc} {bar:24} {n_fmt}/{total_fmt} [{elapsed}{postfix}]",
             total=1,
             miniters=0,
             delay=delay,
             leave=False,
         )
 
-    def show(self, run: StageRun) -> None:
-        outcome = run.outcome
-        title, loss = f"{run.stage.name} ({run.stage.optimizer})", f"loss {outcome.loss:.3e}"
-        if (done := run.stage.done) is not None and done > LEAST_DONE:
-            loss += f", up to about {(time.perf_counter() - self.began) * (1 - done) / done:.0f} s left"
+    def show_stage(self, run: StageRun) -> None:
+        title = f"{run.stage.name} ({run.stage.optimizer})"
+        self.show(title, run.outcome.steps, run.limit, f"loss {run.outcome.loss:.3e}", run.stage.done)
+
+    def show(self, title: str, step: int, limit: int | None, scores: str, done: float | None = None) -> None:
+        """`done` is the share of all the work, if the steps do not tell it."""
+        if done is not None and done > LEAST_DONE:
+            scores += f", up to about {(time.perf_counter() - self.began) * (1 - done) / done:.0f} s left"
         if not self.bar.disable:
-            self.bar.desc, self.bar.postfix = title, loss
-            self.bar.total, self.bar.n, self.bar.last_print_n = run.limit, outcome.steps, outcome.steps
+            self.bar.desc, self.bar.postfix = title, scores
+            self.bar.total, self.bar.n, self.bar.last_print_n = limit, step, step
             self.bar.update(0)
         elif self.has_lines and time.perf_counter() >= self.next_line:
             self.next_line = time.perf_counter() + SECONDS_BETWEEN_LINES
-            line = f"{title}: step {outcome.steps} of at most {run.limit}, {loss}"
-            print(line, file=self.stream, flush=True)
+            most = f" of at most {limit}" if limit else ""
+            print(f"{title}: step {step}{most}, {scores}".removesuffix(", "), file=self.stream, flush=True)
 
     def close(self) -> None:
         self.bar.close()

@@ -8,6 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from relode.keys import Flat
+from relode.ode.solvers import Stats
+from relode.optim.optimizers import optimizer_settings
 from relode.optim.options import TrainingOptions
 from relode.optim.stage import Outcome, Stage, Stages
 from relode.optim.stage_run import StageRun
@@ -44,7 +47,8 @@ class StageSequence:
     def __init__(self, problem: Problem, saved: dict[str, Any] | None = None) -> None:
         self.problem, self.options, self.stages = problem, problem.training, problem.stages()
         self.step = self.epochs = 0  # of all stages, and of the finished ones
-        self.optimizer: str | None = None  # of the latest stage
+        self.optimizer: Flat = {}  # the settings of the latest stage's
+        self.most_steps = self.most_epochs = 0  # that any stage so far was allowed
         self.finished: list[dict[str, Any]] = []
         self.run: StageRun | None = None
         self._last_state: dict[str, Any] | None = None
@@ -53,20 +57,35 @@ class StageSequence:
         for entry in saved["finished"] if saved else ():
             assert stage is not None
             stage.objective.load_state_dict(entry["objective"])
+            self._allow(stage)
             stage = self._record(stage, entry)
         self._begin(stage)
         if saved and self.run:
             self.run.restore(saved["descent"])
             self.step, self._began = saved["step"], working_seconds() - saved["seconds"]
             torch.set_rng_state(saved["random"])
-            if problem.model.integrator:
-                vars(problem.model.integrator.stats).update(saved["stats"])
+            if self.stats:
+                vars(self.stats).update(saved["stats"])
         self.move_on()
 
     @property
     def seconds(self) -> float:
         """The time in training, summed over resumptions."""
         return min(working_seconds(), self._ended) - self._began
+
+    @property
+    def stats(self) -> Stats | None:
+        integrator = self.problem.model.integrator
+        return integrator.stats if integrator else None
+
+    def settings(self) -> Flat:
+        """The optimiser, its length and the backend, as they were used. `trainer.max_epochs` is for each stage."""
+        used = self.optimizer | {"backend": self.stats and self.stats.backend}
+        if not self.optimizer or self.options.max_steps is not None or self.options.max_epochs is not None:
+            return used
+        if self.problem.stage_count == 1:
+            return used | {"trainer.max_steps": self.most_steps}
+        return used | {"trainer.max_epochs": self.most_epochs}
 
     def move_on(self, give_up: bool = False) -> None:
         """Close the stages that are over, or with `give_up` all that remain."""
@@ -87,22 +106,21 @@ class StageSequence:
         """Once all is over, the state at which training ended, from which a longer run can go on."""
         if self.run is None:
             return self._last_state
-        integrator = self.problem.model.integrator
         return {
             "finished": list(self.finished),
             "descent": self.run.state(),
             "step": self.step,
             "seconds": self.seconds,
             "random": torch.get_rng_state(),
-            "stats": dict(vars(integrator.stats)) if integrator else {},
+            "stats": dict(vars(self.stats)) if self.stats else {},
         }
 
     def results(self, score: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """What the training took, and then `score()` of the trained model, as Python's own numbers."""
         metrics: dict[str, Any] = {"fit_seconds": self.seconds}
         if self.finished:
-            metrics |= {"optimizer": self.optimizer, "steps": self.step}
-        if stats := (integrator := self.problem.model.integrator) and integrator.stats:
+            metrics |= {"optimizer": self.optimizer.get("optimizer"), "steps": self.step}
+        if stats := self.stats:
             metrics["evaluations/forward"] = stats.forward_evaluations
             metrics["evaluations/backward"] = stats.backward_evaluations
             metrics |= {"backend": stats.backend} if stats.backend else {}
@@ -133,13 +151,22 @@ class StageSequence:
         if stage is None:
             self.run, self._ended = None, working_seconds()
             return
+        self.run = StageRun(stage, self.options, *self._allow(stage))
+        self.optimizer = optimizer_settings(stage.optimizer, self.options.optimizer, self.run.lr)
+
+    def _allow(self, stage: Stage) -> tuple[int, int]:
+        """The most and the least steps of the stage that comes next."""
         options, batches, limits = self.options, stage.objective.batches, []
         per_epoch = options.steps_per_epoch(batches)
         least = max(options.min_steps, options.min_epochs * per_epoch)
+        if not per_epoch:
+            return 0, least
         if options.max_steps is not None:
             used = sum(entry["outcome"]["steps"] for entry in self.finished)
             limits.append((options.max_steps - used) // max(self.problem.stage_count - len(self.finished), 1))
         if options.max_epochs is not None:
             limits.append(options.max_epochs * per_epoch)
-        limit = min(limits, default=max(-(-stage.steps * per_epoch // batches), least)) if per_epoch else 0
-        self.optimizer, self.run = stage.optimizer, StageRun(stage, options, limit, least)
+        most = min(limits, default=max(math.ceil(stage.steps * per_epoch / batches), least))
+        self.most_steps = max(self.most_steps, most)
+        self.most_epochs = max(self.most_epochs, math.ceil(most / per_epoch))
+        return most, least

@@ -7,21 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
 
 from relode.errors import InputError, RelodeError, SolveError
 from relode.optim.gauss_newton import GaussNewton
 from relode.optim.lbfgs import LBFGS
 from relode.optim.objective import assign, flatten, trainable
+from relode.optim.optimizers import cosine_rate, first_order, follows_cosine, own_scheduler
 from relode.optim.options import SECOND_ORDER, TrainingOptions
 from relode.optim.stage import Outcome, Stage
-from relode.targets import build
 from relode.timing import working_seconds
 
 # A loss this many times the stage's first, or this large if that was below 1, has diverged though it is finite.
 EXPLOSION = 1e6
-# The keys of a user's scheduler that say when Lightning steps it. The others are its arguments.
-SCHEDULING = ("interval", "frequency", "monitor")
 
 
 class DivergenceError(RelodeError):
@@ -44,10 +41,9 @@ class StageRun:
             raise InputError("The model has no trainable parameters. Declare some as nn.Parameter.")
         self.is_first_order = stage.optimizer not in SECOND_ORDER
         self.steps_per_epoch = options.steps_per_epoch(stage.objective.batches)
-        self.optimizer, self.scheduler = self._optimizer(), None
-        if scheduler := options.optimizer.scheduler:
-            arguments = {key: value for key, value in scheduler.items() if key not in SCHEDULING}
-            self.scheduler = build("scheduler", arguments, LRScheduler, self.optimizer)
+        self.lr = options.optimizer.lr or (1.0 if stage.optimizer == "lbfgs" else stage.lr)
+        self.optimizer = self._optimizer()
+        self.scheduler = own_scheduler(options.optimizer, self.optimizer)
         self.outcome = Outcome()
         self.converged = self.stopped = False  # by the stage's own rules, and from outside
         self.mark = self.first_loss = math.inf  # the loss when progress was last checked, and at the start
@@ -141,7 +137,7 @@ class StageRun:
         return self.outcome
 
     def state(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in self.SAVED}
+        own = {name: getattr(self, name) for name in self.SAVED} | {"lr": self.lr}
         if isinstance(self.optimizer, LBFGS) and self.optimizer.evaluated:
             own["evaluated"] = self.optimizer.evaluated
         parts = {
@@ -160,30 +156,23 @@ class StageRun:
             self.scheduler.load_state_dict(state["scheduler"])
         self.outcome = Outcome(**state["outcome"])
         vars(self).update({name: state["own"][name] for name in self.SAVED})
+        self.lr = state["own"].get("lr", self.lr)  # A default may have changed since.
         self.good, self.best = self.good.to(self.weights[0]), self.best.to(self.weights[0])
         if isinstance(self.optimizer, LBFGS) and "evaluated" in state["own"]:
             self.optimizer.evaluated = [x.to(self.weights[0]) for x in state["own"]["evaluated"]]
         self._follow_schedule()
 
     def _optimizer(self) -> torch.optim.Optimizer:
-        kind, chosen = self.stage.optimizer, self.options.optimizer
-        self.lr = chosen.lr or (1.0 if kind == "lbfgs" else self.stage.lr)
-        if chosen.custom:
-            return build("optimizer", chosen.custom, torch.optim.Optimizer, self.weights)
+        kind = self.stage.optimizer
         if kind == "gauss_newton":
             return GaussNewton(self.weights, self.stage.damping)
         if kind == "lbfgs":
             return LBFGS(self.weights, self.lr)
-        if kind == "sgd":
-            return torch.optim.SGD(self.weights, self.lr, chosen.momentum)
-        return torch.optim.Adam(self.weights, self.lr, fused=True)
+        return first_order(kind, self.options.optimizer, self.weights, self.lr)
 
     def _follow_schedule(self) -> None:
-        """The rate is a function of the step, so that a resumed run can stretch it to a new limit."""
-        chosen = self.options.optimizer
-        if self.stage.optimizer in ("adam", "sgd") and chosen.schedule == "cosine" and not self.scheduler:
-            angle = math.pi / 2 * self.outcome.steps / max(self.limit, 1)
-            self.optimizer.param_groups[0]["lr"] = self.lr * math.cos(angle) ** 2
+        if follows_cosine(self.stage.optimizer, self.options.optimizer):
+            self.optimizer.param_groups[0]["lr"] = cosine_rate(self.lr, self.outcome.steps, self.limit)
 
     def _validate(self) -> None:
         if self.stage.validate is None:

@@ -10,6 +10,9 @@ from torch import nn
 
 from relode.data.files import Table
 from relode.errors import InputError
+from relode.keys import Flat
+from relode.models.fields import field_settings
+from relode.models.integrators import integrator_settings
 from relode.models.options import OdeOptions
 from relode.models.refinement import Metrics
 from relode.optim.objective import Objective, trainable
@@ -40,7 +43,6 @@ SAMPLE_CELLS, LEAST_SAMPLE_ROWS, SLOW_SAMPLE_ROWS = 9000, 1000, 2000
 # A fit's work is its rows times the square of half its columns. Past these, it gets fewer folds.
 MUCH_WORK, MOST_WORK = 2000, 4000
 MOST_FOLDS = 4
-SLOW_EFFORT = 0.3  # the share of the usual steps that adaptive solvers and the adjoint get
 
 
 class SeriesFitter:
@@ -68,8 +70,8 @@ class SeriesFitter:
         )
         self.model = self._first_model()
         self.optimizer = self._optimizer()
-        # A budget of steps goes to the fit itself, and so does the time of slow solvers.
-        self.searches = spec.is_neural and not (ode.is_slow or is_limited)
+        # A budget of steps goes to the fit itself.
+        self.searches = spec.is_neural and not is_limited
         self.is_quick = self.searches and self.optimizer == "gauss_newton" and not is_physical
         self.search = self._new_search()
         self.members = ensemble.ensemble or (FEW_MEMBERS if self.searches and not is_physical else 1)
@@ -111,6 +113,26 @@ class SeriesFitter:
         return Shooting(
             member.field, windows, states[windows.firsts], model.integrator, continuity(windows.length)
         )
+
+    def settings(self) -> Flat:
+        """Those of the best model so far."""
+        model, spec = self.model, self.spec
+        used = integrator_settings(spec.integrator) | field_settings(model.field or {"kind": None})
+        if used["solver.max_step"]:
+            used["solver.max_step"] *= model.units.time
+        used |= {"model.latent": model.latent, "model.ensemble": len(model.members)}
+        used |= {
+            "data.outputs": model.outputs,
+            "data.inputs": model.inputs or None,
+            "data.residuals": "scaled",
+        }
+        used |= {"data.outliers": model.facts.outliers, "data.saturation": True}
+        if model.inputs:
+            used |= {
+                "data.hold": model.hold,
+                "data.delay": [model.delays.get(name, 0.0) for name in model.inputs],
+            }
+        return used
 
     def restore(self, model: nn.Module) -> None:
         assert isinstance(model, SeriesModel)
@@ -191,13 +213,11 @@ class SeriesFitter:
         sample = draw_sample(data.tracks.each, spec.scale, most, data.has_many)
         work = sum(map(len, sample.tracks)) * max(columns / 2, 1) ** 2
         folds = 1 if not self.is_quick or work > MOST_WORK else 2 if work > MUCH_WORK else MOST_FOLDS
-        effort = SLOW_EFFORT if spec.ode.is_slow else 1.0
         search = Search(
             spec,
             sample,
             self.optimizer,
             folds,
-            effort,
             self.budget if self.searches and not spec.is_physical else None,
         )
         if not search.folds:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from relode.folder import check_finite
+from relode.keys import resolved
 from relode.models.checkpoints import versions
 from relode.models.refinement import Metrics
 from relode.ode.solvers import Adaptive, FixedStep
@@ -22,7 +23,7 @@ from relode.series.fitter import SeriesFitter
 from relode.series.frames import Source, column_names, index_time, read_tables, sources_of
 from relode.series.keywords import Keywords, as_config, checked, equation_text, keyword_errors, ode_options
 from relode.series.options import usual_test_fraction
-from relode.series.result import EquationResult, FitResult, SeriesResult
+from relode.series.result import Configs, EquationResult, FitResult, SeriesResult
 
 SECONDS_BEFORE_PROGRESS = 2.0  # a shorter fit is over before anyone wonders about it
 
@@ -121,13 +122,15 @@ def fit(
             torch.manual_seed(keywords.seed)
             if text is None:
                 fitter = SeriesFitter(tables, keywords, keywords, ode, training)
-                metrics = _metrics(fitter, _train(fitter, limit, progress), fitter.score)
-                return SeriesResult(fitter.evaluation, metrics, fitter.notes, config)
+                sequence = _train(fitter, limit, progress)
+                metrics = _metrics(fitter, sequence, fitter.score)
+                used = resolved(config, fitter.settings() | sequence.settings())
+                return SeriesResult(fitter.evaluation, metrics, fitter.notes, Configs(config, used))
             typed = EquationFitter(text, tables, keywords, keywords, ode, training, max_time=limit)
             sequence, report = _train(typed, limit, progress), typed.report()
-            return EquationResult(
-                report, _metrics(typed, sequence, lambda: report.scores), typed.notes, config
-            )
+            metrics = _metrics(typed, sequence, lambda: report.scores)
+            used = resolved(config, typed.settings() | sequence.settings())
+            return EquationResult(report, metrics, typed.notes, Configs(config, used))
     finally:
         torch.set_default_dtype(dtype)
 
@@ -147,7 +150,7 @@ def _train(fitter: Problem, max_time: float, shows_progress: bool) -> StageSeque
         while run := sequence.run:
             run.advance(sequence.step)
             sequence.step += 1
-            progress.show(run)
+            progress.show_stage(run)
             if is_late := sequence.seconds >= max_time:
                 fitter.notes.append(f"Training was cut short by max_time, after {sequence.step} step(s).")
             sequence.move_on(give_up=is_late)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -19,7 +19,7 @@ from relode import limits
 from relode.data.files import Table, write_table
 from relode.errors import AccuracyWarning, InputError
 from relode.figures.style import Figures, save_figure
-from relode.folder import CONFIG, MODEL, locked, write_metrics, write_yaml
+from relode.folder import CONFIG, EQUATIONS, MODEL, RESOLVED, locked, write_metrics, write_yaml
 from relode.models.checkpoints import describe, write_checkpoint
 from relode.series.estimation import drawing
 from relode.series.estimation.model import EquationModel
@@ -35,8 +35,14 @@ from relode.storage import write_bytes
 
 # The metrics that a printed result shows, by the start of their keys.
 SCORES = ("derived", "model/", "train/rmse", "val/rmse", "test/rmse", "test/co", "test/linear", "aic")
-EQUATIONS = "equations.ode"
 Shown = tuple[list[str], list[list[str]]]  # headings and rows
+
+
+class Configs(NamedTuple):
+    """Of the command that does the same: as it would be typed, and with the values that were used."""
+
+    typed: dict[str, Any]
+    resolved: dict[str, Any]
 
 
 class FitResult:
@@ -44,9 +50,10 @@ class FitResult:
 
     model: SeriesModel | EquationModel
 
-    def __init__(self, metrics: dict[str, Any], notes: list[str], config: dict[str, Any]) -> None:
+    def __init__(self, metrics: dict[str, Any], notes: list[str], configs: Configs) -> None:
         self.verdict: str = metrics["verdict"]
-        self._metrics, self._notes, self._config = metrics, notes, config
+        self._metrics, self._notes = metrics, notes
+        self._config, self._resolved = configs
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -106,6 +113,7 @@ class FitResult:
             raise InputError(f"{folder} is not empty, and saving overwrites nothing. Choose another folder.")
         with locked(folder):
             write_yaml(folder / CONFIG, content["config"])
+            write_yaml(folder / RESOLVED, self._resolved)
             write_checkpoint(folder / MODEL, content)
             for name, figure in self._figures().items():
                 save_figure(folder, name, figure)
@@ -154,9 +162,9 @@ class SeriesResult(FitResult):
     model: SeriesModel
 
     def __init__(
-        self, evaluation: Evaluation, metrics: dict[str, Any], notes: list[str], config: dict
+        self, evaluation: Evaluation, metrics: dict[str, Any], notes: list[str], configs: Configs
     ) -> None:
-        super().__init__(metrics, notes, config)
+        super().__init__(metrics, notes, configs)
         self.model, self._evaluation = evaluation.model, evaluation
 
     def _tables(self) -> list[Shown]:
@@ -190,8 +198,8 @@ class EquationResult(FitResult):
 
     model: EquationModel
 
-    def __init__(self, report: Report, metrics: dict[str, Any], notes: list[str], config: dict) -> None:
-        super().__init__(metrics, notes, config)
+    def __init__(self, report: Report, metrics: dict[str, Any], notes: list[str], configs: Configs) -> None:
+        super().__init__(metrics, notes, configs)
         self.model, self._report = report.model, report
 
     @cached_property

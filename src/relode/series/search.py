@@ -85,13 +85,12 @@ class Search:
         sample: Sample,
         optimizer: str,
         folds: int,
-        effort: float,
         budget: Budget | None,
     ) -> None:
         self.spec, self.sample, self.budget = spec, sample, budget or Budget()
         self.scale = scale = spec.scale.thinned(sample.stride)
         self.options = FitOptions(
-            optimizer, spec.thinned(sample.stride), scale.rows, spec.ensemble.decay, effort, budget
+            optimizer, spec.thinned(sample.stride), scale.rows, spec.ensemble.decay, budget=budget
         )
         self.plain, self.memories = spec.plain(scale), scale.memories
         self.fixed = (

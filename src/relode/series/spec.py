@@ -20,8 +20,8 @@ from relode.series.terms import term_count
 from relode.series.units import Units
 
 MOST_LATENT = 6  # hidden states that the search tries; a short record cannot determine more
-# The longest window in rows: on the kernels, for a user's module, and with adaptive steps or the adjoint.
-LONGEST_WINDOW, LONGEST_OWN_WINDOW, LONGEST_SLOW_WINDOW = 4096, 256, 32
+# The longest window in rows: for a built-in field, and for a user's module.
+LONGEST_WINDOW, LONGEST_OWN_WINDOW = 4096, 256
 LONGEST_LOW_ORDER_STEP = 0.1  # in time units: with longer steps, a method below rk4 solves no ODE at all
 MOST_TERMS = 300  # in all equations together: more are no quicker to fit than a network, and no safer
 
@@ -78,9 +78,7 @@ class ModelSpec:
             and ensemble.decay is None
             and not ode.field.given("hidden", "activation", "linear", "power")
         )
-        self.longest_window = (
-            LONGEST_SLOW_WINDOW if ode.is_slow else LONGEST_OWN_WINDOW if self.is_physical else LONGEST_WINDOW
-        )
+        self.longest_window = LONGEST_OWN_WINDOW if self.is_physical else LONGEST_WINDOW
         solver = ode.solver
         if solver.max_step is not None:
             solver = solver.model_copy(update={"max_step": solver.max_step / units.time})

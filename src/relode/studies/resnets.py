@@ -13,12 +13,14 @@ from relode.errors import InputError
 from relode.figures import comparison
 from relode.figures.diagnostics import pattern_figure
 from relode.figures.style import Figures
+from relode.keys import Flat
 from relode.models.base import Model
 from relode.models.refinement import Metrics
 from relode.models.resnet import ResNet
 from relode.ode.sensitivity import Sensitivity
 from relode.ode.solvers import FixedStep
 from relode.optim.objective import Batch, Objective
+from relode.optim.options import most_general
 from relode.optim.stage import Outcome, Stages
 from relode.training.task import Task
 from relode.training.tasks.networks import Networks
@@ -52,6 +54,16 @@ class Comparison(Task):
             for stage in arm.stages():
                 stage.name, stage.record = f"{name}, {stage.name}", lambda: torch.zeros(0)
                 self.outcomes[name].append((yield stage))
+
+    def optimizer(self) -> str:
+        return most_general(arm.optimizer() for arm in self.arms.values())
+
+    def settings(self) -> Flat:
+        """Those that all arms share."""
+        each = [arm.settings() for arm in self.arms.values()]
+        return {
+            key: value for key, value in each[0].items() if all(other.get(key) == value for other in each)
+        }
 
     def objective(self) -> Objective:
         return self.arm.objective()

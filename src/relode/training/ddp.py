@@ -1,58 +1,43 @@
-"""Data-parallel training on one machine. Every rank takes the same steps, on the sum of all ranks' gradients."""
+"""Data-parallel training of a task's stages. Every rank takes the same steps, on the sum of all ranks' gradients."""
 
 import math
-import os
-import socket
-from pathlib import Path
 
 import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment
-from pytorch_lightning.strategies import DDPStrategy
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
-from relode.errors import SolveError
+from relode.errors import InputError, SolveError
+from relode.ode.integrator import Integrator, uncounted
+from relode.ode.solvers import FixedStep
 from relode.optim.fit import Fit
 from relode.optim.objective import flatten, trainable
+from relode.training.ranks import StartedDDP, batch_statistics
+
+MOST_ROUNDING = 1e-4  # the relative change of an output that rounding can explain, in float32 too
 
 
-class StartedRanks(LightningEnvironment):
-    """Ranks that are running already."""
+def check_independent(network: nn.Module, inputs: Tensor, integrator: Integrator | None) -> None:
+    """A rank sees only its share of a batch, so no sample's output may depend on the others in it."""
+    remedy = "Use one device, or a layer such as GroupNorm or LayerNorm that treats each sample alone."
+    if layer := batch_statistics(network):
+        raise InputError(f"The model's {layer} would see only one rank's share of each batch. {remedy}")
+    outputs = []
+    for batch in (inputs, inputs[:1].expand_as(inputs)):
+        # Adaptive steps depend on the whole batch, though only within their tolerance.
+        with torch.no_grad(), torch.random.fork_rng([]), uncounted(integrator, solver=FixedStep("rk4", 4)):
+            outputs.append(network(batch.clone())[0])
+    if (outputs[0] - outputs[1]).norm() > MOST_ROUNDING * outputs[0].norm():
+        raise InputError(
+            f"The model's output for a sample depends on the rest of its batch, as with BatchNorm, and each rank "
+            f"sees only a share of that. {remedy}"
+        )
 
-    def __init__(self, rank: int) -> None:
-        super().__init__()
-        self.rank = rank
 
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
-
-    def local_rank(self) -> int:
-        return self.rank
-
-    def node_rank(self) -> int:
-        return 0
-
-
-class DataParallel(DDPStrategy):
+class DataParallel(StartedDDP):
     """Lightning's DDP, with one reduction of the loss and the gradient in place of its hooks on one module.
 
     Each stage trains another module, a line search needs the loss of all samples, and a solve that fails on one
     rank must fail on all.
     """
-
-    def __init__(self, rank: int, size: int, rendezvous: Path) -> None:
-        super().__init__(cluster_environment=StartedRanks(rank))
-        self.rank, self.size, self.rendezvous = rank, size, rendezvous
-
-    def setup_distributed(self) -> None:
-        """The ranks meet in a file and talk on loopback, so no port is open to the network."""
-        self.set_world_ranks()
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        backend = distributed.get_default_backend_for_device(self.root_device)
-        distributed.init_process_group(
-            backend, self.rendezvous.as_uri(), rank=self.rank, world_size=self.size
-        )
 
     def configure_ddp(self) -> None:
         pass
@@ -62,17 +47,17 @@ class DataParallel(DDPStrategy):
         weights, failure = trainable(objective), None
         loss, gradients = weights[0].new_zeros(()), [torch.zeros_like(weight) for weight in weights]
         # A field that draws random numbers gets its own on each rank, and leaves the ranks' generators alike.
-        seed = int(torch.randint(2**62, ())) + self.rank
+        seed = int(torch.randint(2**62, ())) + self.global_rank
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
             try:
-                if (loss := objective.share(self.rank, self.size)).requires_grad:
+                if (loss := objective.share(self.global_rank, self.world_size)).requires_grad:
                     gradients = list(torch.autograd.grad(loss, weights, materialize_grads=True))
             except SolveError as error:
                 loss, failure = loss.detach() + math.nan, str(error)
         total = self.reduce(flatten([loss, *gradients]), reduce_op="sum")
         if total[0].isnan():
-            failures: list[str | None] = [None] * self.size
+            failures: list[str | None] = [None] * self.world_size
             distributed.all_gather_object(failures, failure)
             for message in filter(None, failures):
                 raise SolveError(message)

@@ -1,7 +1,9 @@
 """Lightning's TensorBoardLogger with one event file in a run's tensorboard/, and logging of figures."""
 
 import io
+import re
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,12 +23,15 @@ from relode.storage import write_bytes
 
 # Lightning asks after every logged step, and TensorBoard reloads every five seconds.
 SECONDS_BETWEEN_WRITES = 3.0
+EVENT_FILES = "events.out.tfevents.*.relode"
+LONGEST_NAME = 200  # bytes, within the 255 that file systems allow
 
 
 class EventFile(FileWriter):
     """Writes in the caller's thread, so that a full disk is an error there and no message from another.
 
-    `step` is where this process starts. What an earlier, killed one logged past it is dropped at the first write.
+    `step` is where this process starts. What an earlier, killed one logged past it is dropped at the first write,
+    and so are its settings, since TensorBoard would show those and not the new ones.
     """
 
     def __init__(self, folder: Path, step: int) -> None:
@@ -34,7 +39,7 @@ class EventFile(FileWriter):
         self.add_event(Event(file_version="brain.Event:2"))
         # Enough for TensorBoard's Python loader, but its usual, fast one ignores this mark.
         self.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
-        self.step, self.earlier = step, sorted(folder.glob("events.out.tfevents.*.relode"))
+        self.step, self.earlier = step, sorted(folder.glob(EVENT_FILES))
 
     def get_logdir(self) -> str:
         return str(self.path.parent)
@@ -46,7 +51,7 @@ class EventFile(FileWriter):
     def flush(self) -> None:
         try:
             while self.earlier:
-                _drop_after(self.earlier.pop(), self.step)
+                _drop(self.earlier.pop(), lambda event: event.step > self.step or _holds_settings(event))
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") as file:
                 file.write(self.pending.getvalue())
@@ -54,17 +59,26 @@ class EventFile(FileWriter):
             raise InputError(f"Cannot write {self.path}: {error.strerror}. Choose another folder.") from None
         self.pending = io.BytesIO()
 
+    def drop_settings(self) -> None:
+        self.flush()
+        _drop(self.path, _holds_settings)
+
     def close(self) -> None:
         self.flush()
 
 
-def _drop_after(path: Path, step: int) -> None:
-    """Each record is an event's size in 8 bytes, a checksum in 4, the event, and another checksum."""
+def _holds_settings(event: Event) -> bool:
+    return any(value.metadata.plugin_data.plugin_name == "hparams" for value in event.summary.value)
+
+
+def _drop(path: Path, is_outdated: Callable[[Event], bool]) -> None:
+    """Remove those summaries. Each record is an event's size in 8 bytes, a checksum in 4, the event, and a checksum."""
     content, kept, start = path.read_bytes(), [], 0
     while (end := start + 16 + int.from_bytes(content[start : start + 8], "little")) <= len(content):
         with suppress(DecodeError):
             event = Event.FromString(content[start + 12 : end - 4])
-            kept += [content[start:end]] * (event.step <= step or not event.HasField("summary"))
+            if not (event.HasField("summary") and is_outdated(event)):
+                kept.append(content[start:end])
         start = end
     if sum(map(len, kept)) < len(content):
         write_bytes(path, b"".join(kept))
@@ -84,23 +98,39 @@ class Writer(SummaryWriter):
 
 
 class TensorBoardLogger(loggers.TensorBoardLogger):
-    def __init__(self, folder: Path, step: int = 0) -> None:
-        super().__init__(folder, name="", version="", sub_dir="tensorboard", default_hp_metric=False)
-        self.folder, self.events, self.next_write = folder, EventFile(folder / "tensorboard", step), 0.0
+    """TensorBoard calls a run by its folder, so a sweep's job logs into tensorboard/`title`, and stays there."""
+
+    def __init__(self, folder: Path, step: int = 0, title: str = "") -> None:
+        earlier = next((folder / "tensorboard").rglob(EVENT_FILES), None)
+        place = earlier.parent if earlier else folder / "tensorboard" / _as_folder_name(title)
+        super().__init__(
+            folder, name="", version="", sub_dir=place.relative_to(folder), default_hp_metric=False
+        )
+        self.events, self.next_write = EventFile(place, step), 0.0
         self._experiment = Writer(self.events)
+        # The HParams tab shows only the start of a name, and averages runs that share one.
+        label = folder.name if place == folder / "tensorboard" else f"{folder.name} {place.name}"
+        self.trial, self.settings = f"{label} in {folder.absolute().parent}", dict[str, Any]()
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *_: Any, **__: Any) -> None:
         """Without an experiment's summary, TensorBoard makes columns of all runs' settings and scalars."""
-        values = {key: x if isinstance(x, int | float | str) else str(x) for key, x in params.items()}
-        # The tab shows only the start of a name, and averages runs that share one.
-        self.events.add_summary(hparams_pb(values, f"{self.folder.name} in {self.folder.absolute().parent}"))
+        if self.settings:
+            self.events.drop_settings()
+        given = params if isinstance(params, Mapping) else vars(params)
+        self.settings |= {key: x if isinstance(x, int | float | str) else str(x) for key, x in given.items()}
+        self.events.add_summary(hparams_pb(self.settings, self.trial))
 
     @rank_zero_only
     def save(self) -> None:
         if time.monotonic() >= self.next_write:
             self.next_write = time.monotonic() + SECONDS_BETWEEN_WRITES
             self.events.flush()
+
+
+def _as_folder_name(title: str) -> str:
+    name = re.sub(r"[^\w=,.+\[\]-]", "_", title)
+    return name.encode()[:LONGEST_NAME].decode(errors="ignore").rstrip(".")
 
 
 def log_image(logger: loggers.Logger, name: str, content: bytes, step: int) -> None:

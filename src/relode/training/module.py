@@ -1,33 +1,26 @@
 """The LightningModule. One `fit` runs all stages of a task, each with an optimiser of its own."""
 
 import math
-import random
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
-from torch.optim.lr_scheduler import OneCycleLR
 
 from relode.errors import SolveError
 from relode.models.checkpoints import describe
 from relode.models.refinement import Metrics
+from relode.ode.integrator import uncounted
 from relode.optim.objective import Batch
-from relode.optim.sequence import StageSequence, derived_seed
-from relode.optim.stage_run import SCHEDULING, StageRun
+from relode.optim.optimizers import for_lightning
+from relode.optim.sequence import StageSequence
+from relode.optim.stage_run import StageRun
+from relode.training.lightning import seed_all
 from relode.training.task import Predictions, Task, joined
 
 # Results that the logger does not get: TensorBoard's alphabetical order would put them before the scores.
 BOOKKEEPING = ("constant/", "evaluations/", "steps", "refined/agrees")
-
-
-def seed_all(*numbers: int) -> None:
-    """A user's data module may draw from any of the three global generators."""
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(derived_seed(*numbers))
 
 
 class TaskModule(LightningModule):
@@ -38,6 +31,7 @@ class TaskModule(LightningModule):
         self.task, self.sequence, self.config = task, sequence, config
         self.results: Metrics = {}
         self._predictions: list[Predictions | None] = []
+        self.own_keys = {"train/loss"}  # that it logs itself, unlike a user's callbacks
         self._counted = (0, 0)  # evaluations before this batch
         self.enter_stage()
 
@@ -55,12 +49,8 @@ class TaskModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         run = self.run
-        if run.scheduler is None:
-            return run.optimizer
         monitor = "val/loss" if self.task.validates and self.task.stage_count == 1 else "train/loss"
-        when = {"interval": "step" if isinstance(run.scheduler, OneCycleLR) else "epoch", "monitor": monitor}
-        when |= {key: x for key, x in (run.options.optimizer.scheduler or {}).items() if key in SCHEDULING}
-        return {"optimizer": run.optimizer, "lr_scheduler": {"scheduler": run.scheduler, **when}}
+        return for_lightning(run.optimizer, run.scheduler, run.options.optimizer, monitor)
 
     def on_train_epoch_start(self) -> None:
         """A user's loader shuffles by the epoch's seed, so a resumed epoch is the same epoch."""
@@ -69,7 +59,7 @@ class TaskModule(LightningModule):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         """A stage that ends within an epoch ends the epoch."""
-        self._counted = self._evaluations()
+        self._counted = self.evaluations()
         return -1 if self.run.is_over else None
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -101,20 +91,20 @@ class TaskModule(LightningModule):
         logged: dict[str, float] = self.run.stage.watch() if self.run.stage.watch else {}
         if self.task.model.integrator:
             for way, now, before in zip(
-                ("forward", "backward"), self._evaluations(), self._counted, strict=True
+                ("forward", "backward"), self.evaluations(), self._counted, strict=True
             ):
                 logged[f"step/{way}_evaluations"] = now - before
         if self.task.stage_count > 1:
             logged["step/stage"] = len(self.sequence.finished)
+        self.own_keys.update(logged)
         # No callback goes by these, and each call of `self.log` costs as much as a small model's step.
         for logger in self.loggers if logged else ():
             logger.log_metrics(logged, self.global_step)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
         """Training goes on as if nothing had been measured: no evaluation is counted, and no random number used."""
-        integrator = self.task.current_model().integrator
         try:
-            with integrator.using() if integrator else nullcontext(), torch.random.fork_rng([]):
+            with uncounted(self.task.current_model().integrator), torch.random.fork_rng([]):
                 self._predictions.append(predictions := self.task.predict(batch))
         except SolveError:
             self._predictions.append(None)
@@ -129,14 +119,14 @@ class TaskModule(LightningModule):
             found = dict.fromkeys([*earlier, "val/loss"], math.nan)
         else:
             found = self.task.evaluate("val", *joined(solved))
+        self.own_keys.update(found)
         self.log_dict(found | {"step": float(self.sequence.step)})
 
     def test_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
         """A task without test batches gets one empty batch, and is scored whole at the end."""
         if not batch:
             return None
-        integrator = self.task.model.integrator
-        with integrator.using() if integrator else nullcontext():
+        with uncounted(self.task.model.integrator):
             self._predictions.append(predictions := self.task.predict(batch))
         return predictions[0]
 
@@ -146,6 +136,7 @@ class TaskModule(LightningModule):
             self.task.tested = joined(tested)
             found = self.task.evaluate("test", *self.task.tested)
         self.results = self.sequence.results(self.task.score)
+        self.own_keys.update(found, self.results)
         for key, value in (found | self.results | {"step": self.sequence.step}).items():
             if isinstance(value, int | float):
                 self.log(key, float(value), logger=key == "step" or not key.startswith(BOOKKEEPING))
@@ -154,7 +145,7 @@ class TaskModule(LightningModule):
         """So that `relode.load` opens what a ModelCheckpoint writes."""
         checkpoint |= describe(self.task.current_model(), self.config)
 
-    def _evaluations(self) -> tuple[int, int]:
+    def evaluations(self) -> tuple[int, int]:
         integrator = self.task.model.integrator
         return (
             (integrator.stats.forward_evaluations, integrator.stats.backward_evaluations)

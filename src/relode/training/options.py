@@ -2,6 +2,7 @@
 
 import math
 import operator
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictFloat, StrictInt
@@ -23,20 +24,26 @@ Batches = Annotated[StrictInt, Field(ge=0)] | Annotated[StrictFloat, Field(ge=0,
 
 # For each argument: the values that mean what relode does anyway, and why any other is refused.
 FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "num_nodes": (
-        (1,),
-        "relode starts its ranks itself, on one machine. Use trainer.devices, or a Slurm sweep.",
-    ),
     "callbacks": ((), "Callbacks are a group of their own: write +callbacks.NAME._target_=CLASS."),
     "default_root_dir": ((), "A run writes into its own folder. Name that with hydra.run.dir."),
     "plugins": ((), "relode supplies the precision, the checkpoint writer and the cluster environment."),
     "limit_predict_batches": ((1.0,), "action=predict applies a saved model without a Trainer."),
     "inference_mode": ((False,), "Scores and figures take Jacobians, which inference mode would make zero."),
-    "use_distributed_sampler": ((False,), "Every rank draws the same batch and takes its share of it."),
-    "sync_batchnorm": ((False,), "The ranks share their loss and gradient only, not a layer's statistics."),
     "barebones": ((False,), "It switches off self.log, through which a run reports its scores."),
     "model_registry": ((), "A run keeps its checkpoints in its folder, and uploads nothing."),
 }
+# The same for a task's stages, though a user's LightningModule takes any value.
+FIXED_IN_STAGES: dict[str, tuple[tuple[Any, ...], str]] = {
+    "num_nodes": ((1,), "Their ranks run on one machine. Use trainer.devices, or a Slurm sweep."),
+    "use_distributed_sampler": ((False,), "Every rank draws the same batch and takes its share of it."),
+    "sync_batchnorm": ((False,), "The ranks share their loss and gradient only, not a layer's statistics."),
+    "strategy": (("auto", "ddp"), "Write ddp, which allows for unused parameters here."),
+    "precision": (
+        ("64-true", "32-true", "64", "32", 64, 32),
+        "They train, score and save in one dtype, so write 64-true or 32-true.",
+    ),
+}
+MOST_NODES = 4096
 
 
 class TrainerOptions(Options):
@@ -47,8 +54,11 @@ class TrainerOptions(Options):
     max_time: Duration | None = None
     accelerator: Literal["cpu", "gpu", "cuda", "auto"] | None = None
     devices: Annotated[Annotated[Whole, Field(ge=1, le=256)] | None, _unset("auto")] = None
-    strategy: Literal["auto", "ddp"] | None = None
-    precision: Literal["64-true", "32-true", "64", "32", 64, 32] | None = None
+    num_nodes: Annotated[Whole, Field(ge=1, le=MOST_NODES)] | None = None
+    strategy: Literal["auto", "ddp", "ddp_find_unused_parameters_true"] | None = None
+    sync_batchnorm: bool | None = None
+    use_distributed_sampler: bool | None = None
+    precision: Literal["64-true", "32-true", "64", "32", 64, 32, "bf16-mixed", "16-mixed"] | None = None
     fast_dev_run: StrictBool | Natural | None = None
     overfit_batches: Batches | None = None
     limit_train_batches: Batches | None = None
@@ -73,8 +83,16 @@ class TrainerOptions(Options):
     profiler: Literal["simple", "advanced", "pytorch"] | None = None
 
     @property
-    def ranks(self) -> int:
+    def per_node(self) -> int:
         return self.devices or 1
+
+    @property
+    def nodes(self) -> int:
+        return self.num_nodes or 1
+
+    @property
+    def ranks(self) -> int:
+        return self.per_node * self.nodes
 
     @property
     def seconds(self) -> float:
@@ -83,8 +101,14 @@ class TrainerOptions(Options):
         return sum(map(operator.mul, parts, (86400, 3600, 60, 1))) if self.max_time else math.inf
 
     @property
+    def precision_name(self) -> Any:
+        name = str(self.precision or 64)
+        return name if "-" in name else f"{name}-true"
+
+    @property
     def is_float32(self) -> bool:
-        return str(self.precision).startswith("32")
+        """Of the weights, as it is in mixed precision too."""
+        return self.precision_name != "64-true"
 
     def batch_limits(self) -> dict[str, int | float]:
         """The limits that Lightning will apply to the batches of each part."""
@@ -94,3 +118,22 @@ class TrainerOptions(Options):
         if self.overfit_batches:
             parts |= {"train": self.overfit_batches, "val": self.overfit_batches}
         return {part: limit for part, limit in parts.items() if limit is not None}
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One process among `per_node` on each of `nodes` machines. They meet at the URL `rendezvous`."""
+
+    local: int = 0
+    per_node: int = 1
+    node: int = 0
+    nodes: int = 1
+    rendezvous: str = "env://"
+
+    @property
+    def index(self) -> int:
+        return self.node * self.per_node + self.local
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.per_node

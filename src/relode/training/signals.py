@@ -1,7 +1,9 @@
 """Ctrl-C and SIGTERM. In training they wait for the end of the step, where the state can be saved."""
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +21,12 @@ class Signals:
     def __init__(self, numbers: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)) -> None:
         self.numbers = numbers
         self.received: int | None = None
-        self.waiting = False
+        self.waiting, self._since = False, math.inf
+
+    @property
+    def waited(self) -> float:
+        """The seconds since the first signal, and negative before it."""
+        return time.perf_counter() - self._since
 
     @contextmanager
     def caught(self) -> Iterator["Signals"]:
@@ -45,6 +52,6 @@ class Signals:
 
     def receive(self, number: int, frame: Any) -> None:
         insists = self.received == number == signal.SIGINT
-        self.received = number
+        self.received, self._since = number, min(self._since, time.perf_counter())
         if insists or not self.waiting:
             self.check()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from relode.errors import InputError
 from relode.figures.style import Figures
+from relode.keys import Flat
 from relode.models.base import Model
 from relode.models.refinement import Metrics
 from relode.optim.objective import Batch, Objective
@@ -38,6 +39,21 @@ class Task:
 
     def stages(self) -> Stages:
         yield from ()
+
+    def optimizer(self) -> str | None:
+        """The one that trains the final model, known before any training."""
+        return None
+
+    def settings(self) -> Flat:
+        """The values that it uses for the settings that follow the task."""
+        return {}
+
+    def check_shareable(self) -> None:
+        """Refuse a model whose batches cannot be shared among ranks."""
+
+    def what_changed(self, spec: dict[str, Any]) -> str:
+        """The subject of a sentence on why the `data_hash` is not that of the stored model with this `spec`."""
+        return "The data"
 
     def objective(self) -> Objective:
         """The training loss at `model`'s weights, for the gradient test."""

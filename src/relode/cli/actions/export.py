@@ -21,7 +21,7 @@ from relode.cli.config.settings import Settings
 from relode.cli.terminal import show_notes
 from relode.errors import InputError, RelodeError
 from relode.models.base import Model
-from relode.models.checkpoints import read_model
+from relode.models.checkpoints import UNWRAPPED, read_model
 from relode.models.predictors import ImagePredictor, Predictor, TablePredictor
 from relode.models.relu import ReluNet
 from relode.ode.solvers import FixedStep
@@ -102,14 +102,14 @@ def _exportable(model: Model) -> ReluNet | Predictor | SeriesStep:
     if isinstance(model, SeriesModel):
         _check_evaluations((step := SeriesStep(model)).evaluations)
         return step
+    if model.kind in UNWRAPPED:
+        raise InputError(
+            "This model of your own takes batches, and has no known inputs. Export what relode.load returns."
+        )
     if not isinstance(model, Predictor):
         raise InputError(
             f"This {model.kind} model takes its steps from the times of each input, so it has no fixed graph to "
             "export. Use action=predict, or relode.load in Python."
-        )
-    if model.kind == "module":
-        raise InputError(
-            "A model on a data module of your own has no known inputs. Export what relode.load returns."
         )
     if model.integrator is None:
         return model
@@ -119,8 +119,9 @@ def _exportable(model: Model) -> ReluNet | Predictor | SeriesStep:
             f"solver={solver.method} chooses its steps as it runs, so it has no fixed graph to export. "
             "Train with a fixed-step solver, such as solver=rk4."
         )
-    steps = max(solver.steps, math.ceil(model.layout["horizon"] / (solver.max_step or math.inf)))
-    _check_evaluations(steps * solver.tableau.stages * len(model.layout["widths"]))
+    if not model.is_own:
+        steps = max(solver.steps, math.ceil(model.layout["horizon"] / (solver.max_step or math.inf)))
+        _check_evaluations(steps * solver.tableau.stages * len(model.layout["widths"]))
     model.integrator.backend = "torch"
     return model
 

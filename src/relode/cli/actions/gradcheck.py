@@ -1,44 +1,133 @@
 """action=gradcheck: test the training gradient, and compare the gradient modes."""
 
 import math
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tabulate import tabulate
 
 from relode import limits
 from relode.cli.config.settings import Settings
+from relode.cli.modules import ModuleSetup
+from relode.cli.own_model import trains_itself
+from relode.cli.recording import RunRecord
 from relode.cli.tasks import make_task
-from relode.cli.training import make_loggers
+from relode.cli.training import make_logbook
 from relode.data.files import write_table
 from relode.errors import InputError, RelodeError
 from relode.figures.style import save_figure
 from relode.figures.taylor import taylor_panels
-from relode.models.checkpoints import read_model, versions
+from relode.keys import Flat
+from relode.models.base import Model
+from relode.models.checkpoints import default_dtype, read_model, versions
+from relode.models.integrators import integrator_settings
+from relode.optim.objective import assign
 from relode.optim.taylor import Taylor
 from relode.training.gradients.check import Check, GradientTest
 from relode.training.gradients.costs import Cost, cost_of
 from relode.training.gradients.flat_loss import FlatLoss
 from relode.training.gradients.verdict import verdict
 from relode.training.loggers import log_image
-from relode.training.signals import Signals
+from relode.training.options import TrainerOptions
+from relode.training.plain.step_loss import step_losses
 from relode.training.task import Task
 
 
-def gradcheck(settings: Settings, folder: Path, signals: Signals, metrics: dict[str, Any]) -> list[str]:
+class Finding(NamedTuple):
+    """The test of one loss."""
+
+    metrics: dict[str, Any]
+    taylor: Taylor
+    modes: dict[str, dict[str, Any]]
+
+
+def gradcheck(settings: Settings, record: RunRecord) -> list[str]:
+    folder, metrics, mode = record.folder, record.metrics, settings.gradient.kind
     metrics |= {f"versions/{name}": version for name, version in versions().items()}
-    task, mode = _task(settings), settings.gradient.kind
-    metrics["data/hash"] = task.data_hash
+    stored = read_model(settings.run, settings.trust)[0] if settings.run else None
+    is_module = stored.kind == "lightning" if stored else trains_itself(settings)
+    finding, used, notes = (_test_module if is_module else _test_task)(settings, stored)
+    metrics |= finding.metrics
+    metrics |= {f"modes/{name}/{key}": x for name, row in finding.modes.items() for key, x in row.items()}
+    taylor = finding.taylor
+    write_table(folder / "taylor.csv", {"h": taylor.steps, "E0": taylor.change, "E1": taylor.remainder})
+    title = f"gradient={mode}: {'passed' if metrics['gradcheck/passed'] else 'failed'}"
+    image = save_figure(folder, "taylor", taylor_panels({title: taylor}))
+    logbook = make_logbook(
+        settings, folder, used=lambda: used | {"backend": metrics["backend"]}, title=record.title
+    )
+    logbook.close()
+    for logger in logbook.loggers:
+        logger.log_metrics({key: x for key, x in metrics.items() if isinstance(x, int | float)}, 0)
+        log_image(logger, "taylor", image, 0)
+        logger.finalize("success")
+    _show(taylor, finding.modes)
+    return notes
+
+
+def _test_task(settings: Settings, stored: Model | None) -> tuple[Finding, Flat, list[str]]:
+    task = _task(settings, stored)
     flat = FlatLoss(task.objective(), task.model.integrator)
     precise = flat if flat.dtype == torch.float64 else _in_float64(flat, settings)
+    finding = _test(flat, precise, settings, task.notes)
+    if precise is not flat:
+        task.notes.append("The float32 gradient was held against the same loss in float64.")
+    if (levels := settings.model.levels or 1) > 1 and not settings.run and not settings.study:
+        task.notes.append(f"The loss is that of the coarsest of {levels} levels, on which training starts.")
+    if (count := flat.objective.batches) > 1:
+        task.notes.append(f"The loss is that of the first of {count} minibatches.")
+    return (
+        finding._replace(metrics={"data/hash": task.data_hash} | finding.metrics),
+        task.settings(),
+        task.notes,
+    )
+
+
+def _test_module(settings: Settings, stored: Model | None) -> tuple[Finding, Flat, list[str]]:
+    """In float64 alone, since the random numbers of a step in float32 would be others."""
+    notes = ["The loss is that of training_step on the first batch."]
+    if settings.trainer.is_float32:
+        notes.append("The test was made in float64: finite differences need more digits than float32 has.")
+    trainer = TrainerOptions(accelerator=settings.trainer.accelerator, enable_progress_bar=False)
+    settings = settings.model_copy(update={"trainer": trainer, "callbacks": {}})
+    with default_dtype(torch.float64), tempfile.TemporaryDirectory(prefix="relode-") as scratch:
+        setup = ModuleSetup(settings)
+        fit = setup.fit(Path(scratch), saved={})
+        batch = fit.first_batch()
+        if stored:
+            setup.model.load_state_dict(stored.state_dict())
+        if not (losses := step_losses(fit.module, batch, 0)):
+            raise InputError(
+                "training_step gives no loss on the first batch: it returns None, or backpropagates nothing."
+            )
+        findings = []
+        for loss in losses:
+            flat = FlatLoss(loss, setup.model.integrator)
+            findings.append(_test(flat, flat, settings, notes))
+            assign(flat.weights, flat.start)
+    worst = max(
+        findings, key=lambda x: (not x.metrics["gradcheck/passed"], x.metrics["gradcheck/relative_error"])
+    )
+    if len(findings) > 1:
+        notes.append(
+            f"Each of the step's {len(findings)} losses was tested over its own optimiser's weights. The figures are "
+            f"those of the worst, number {findings.index(worst) + 1}."
+        )
+    used = integrator_settings(setup.model.integrator) if setup.model.integrator else {}
+    return worst, used | setup.data_settings(), notes
+
+
+def _test(flat: FlatLoss, precise: FlatLoss, settings: Settings, notes: list[str]) -> Finding:
+    mode = settings.gradient.kind
     flat.freeze(flat.start)
-    costs = _costs(flat, mode, task.notes)
+    costs = _costs(flat, mode, notes)
     test = GradientTest(flat, precise, mode, settings.seed, "direct" if "direct" in costs else "checkpoint")
     first, check = test.checks()
     taylor = test.taylor(check)
     modes = _modes(flat, check, costs)
-    metrics |= {
+    metrics = {
         "backend": costs[mode].backend if mode in costs else "torch",
         "gradcheck/offset": check.offset,
         "gradcheck/loss": precise.loss(check.point),
@@ -48,30 +137,13 @@ def gradcheck(settings: Settings, folder: Path, signals: Signals, metrics: dict[
         "gradcheck/passed": check.passed,
         "gradcheck/verdict": verdict(first, check, taylor, flat, mode),
     }
-    metrics |= {f"modes/{name}/{key}": x for name, row in modes.items() for key, x in row.items()}
-    write_table(folder / "taylor.csv", {"h": taylor.steps, "E0": taylor.change, "E1": taylor.remainder})
-    title = f"gradient={mode}: {'passed' if check.passed else 'failed'}"
-    image = save_figure(folder, "taylor", taylor_panels({title: taylor}))
-    for logger in make_loggers(settings, folder):
-        logger.log_metrics({key: x for key, x in metrics.items() if isinstance(x, int | float)}, 0)
-        log_image(logger, "taylor", image, 0)
-        logger.finalize("success")
-    _show(taylor, modes)
-    if precise is not flat:
-        task.notes.append("The float32 gradient was held against the same loss in float64.")
-    if (levels := settings.model.levels or 1) > 1 and not settings.run and not settings.study:
-        task.notes.append(f"The loss is that of the coarsest of {levels} levels, on which training starts.")
-    if (count := flat.objective.batches) > 1:
-        task.notes.append(f"The loss is that of the first of {count} minibatches.")
-    return task.notes
+    return Finding(metrics, taylor, modes)
 
 
-def _task(settings: Settings) -> Task:
-    if not settings.run:
-        return make_task(settings)
-    model = read_model(settings.run, settings.trust)[0]
-    task = make_task(settings, model.spec())
-    task.restore(model)
+def _task(settings: Settings, stored: Model | None) -> Task:
+    task = make_task(settings, stored.spec() if stored else None)
+    if stored:
+        task.restore(stored)
     return task
 
 
@@ -79,7 +151,7 @@ def _in_float64(flat: FlatLoss, settings: Settings) -> FlatLoss:
     """Finite differences need more digits than float32 has."""
     torch.set_default_dtype(torch.float64)
     try:
-        task = _task(settings)
+        task = _task(settings, read_model(settings.run, settings.trust)[0] if settings.run else None)
         precise = FlatLoss(task.objective(), task.model.integrator)
         precise.objective.load_state_dict(flat.objective.state_dict())
         precise.freeze(flat.start)

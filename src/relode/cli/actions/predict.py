@@ -11,17 +11,18 @@ from relode.cli.stored import numeric_columns
 from relode.cli.terminal import show_notes
 from relode.data.files import ReadOptions, Table, read_table
 from relode.errors import InputError
+from relode.folder import check_not_a_runs_file
 from relode.models.base import Model
-from relode.models.checkpoints import read_model
+from relode.models.checkpoints import UNWRAPPED, read_model
 
 
 def predict(settings: Settings) -> None:
     if settings.input is None or settings.output is None:
         raise InputError("action=predict needs input=FILE to read and output=FILE to write.")
     model, config = read_model(str(settings.run), settings.trust)
-    if model.kind == "module":
+    if model.kind in UNWRAPPED:
         raise InputError(
-            "A model on a data module of your own has no columns to read. Use relode.load in Python."
+            "This model of your own takes batches, and has no columns to read. Use relode.load in Python."
         )
     stored = parse_settings(config)
     if settings.warmup is not None and model.kind not in ("series", "equations"):
@@ -55,5 +56,4 @@ def check_output(output: Path, sources: list[Path]) -> None:
             raise InputError(
                 f"output={output} would write over or into the input {source}. Choose another path."
             )
-    if output.exists() and (output.suffix == ".ckpt" or output.name in ("metrics.json", "config.yaml")):
-        raise InputError(f"output={output} would write over a run's own file. Choose another path.")
+    check_not_a_runs_file(output)

@@ -1,15 +1,19 @@
 """action=train: fit the model, score it, and draw it."""
 
-from contextlib import closing, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from relode.cli.actions.train_module import train_module
 from relode.cli.config.settings import Settings
-from relode.cli.migration import AGAIN, is_outdated
-from relode.cli.ranks import share_machine, started_workers
-from relode.cli.tasks import make_task
+from relode.cli.migration import migrated
+from relode.cli.own_model import trains_itself
+from relode.cli.ranks import joined_ranks, share_machine
+from relode.cli.recording import RunRecord
+from relode.cli.tasks import device_of, make_task
 from relode.cli.training import make_training
 from relode.errors import InputError
 from relode.folder import LAST, MODEL, check_finite
@@ -17,62 +21,101 @@ from relode.models.checkpoints import describe, read_checkpoint, versions, write
 from relode.ode.fields.base import ControlledField
 from relode.optim.stage_run import DivergenceError
 from relode.training.callbacks.saving import LastCheckpoint
-from relode.training.signals import Signals
+from relode.training.ddp import DataParallel
+from relode.training.options import Rank
+from relode.training.ranks import join
 from relode.training.task import Task
 from relode.training.trainer import Training
 
 
-def train(settings: Settings, folder: Path, signals: Signals, metrics: dict[str, Any]) -> list[str]:
-    metrics |= {f"versions/{name}": version for name, version in versions().items()}
-    saved = _saved(settings, folder)
+def train(settings: Settings, record: RunRecord) -> list[str]:
+    record.metrics |= {f"versions/{name}": version for name, version in versions().items()}
+    saved = _saved(settings, record)
     notes = _choose_threads(settings, saved.get("threads"))
-    if saved and is_outdated(settings, saved):
-        saved, notes = {key: saved[key] for key in ("spec", "data_hash")}, [AGAIN]
+    is_module = saved["kind"] == "lightning" if saved else trains_itself(settings)
+    notes = (train_module if is_module else _train_stages)(settings, record, saved) + notes
+    check_finite(record.metrics, "The model is saved, but")
+    if settings.trainer.fast_dev_run and "steps" in record.metrics:
+        notes.append(
+            "trainer.fast_dev_run only tries the run out: its scores mean nothing, and nothing is logged."
+        )
+    return notes
+
+
+def _train_stages(settings: Settings, record: RunRecord, saved: dict[str, Any]) -> list[str]:
+    folder, metrics = record.folder, record.metrics
+    saved, notes = migrated(settings, saved)
     with closing(make_task(settings, saved.get("spec"))) as task:
         if saved and saved.get("data_hash") != task.data_hash:
             raise InputError(
-                f"The data have changed since {LAST} was written. Restore them, or start a new run."
+                f"{task.what_changed(saved['spec'])} have changed since {LAST} was written. Restore them, or start "
+                "a new run."
             )
         metrics["data/hash"] = task.data_hash
-        training = _fit(settings, task, saved, signals, folder)
-        write_checkpoint(folder / MODEL, describe(task.model, settings.stored()))
-        training.test()
-    metrics |= training.module.results
+        with ExitStack() as kept:
+            training = _fit(settings, task, saved, record, kept)
+            write_checkpoint(folder / MODEL, describe(task.model, settings.stored()))
+            training.test()
+    results = training.module.results
+    metrics |= {"fit_seconds": results["fit_seconds"]} | training.logbook.peaks | results
+    if training.callbacks:
+        notes += training.logbook.add_results(metrics, left_out=training.module.own_keys)
     for name, columns in task.tables().items():
         from relode.data.files import write_table
 
         write_table(folder / name, columns)
-    check_finite(metrics, "The model is saved, but")
     return task.notes + notes + _without_effect(settings, task)
 
 
-def _fit(settings: Settings, task: Task, saved: dict[str, Any], signals: Signals, folder: Path) -> Training:
+def _fit(
+    settings: Settings, task: Task, saved: dict[str, Any], record: RunRecord, kept: ExitStack
+) -> Training:
+    """The logbook stays open as long as `kept` does."""
+    folder, signals, ranks = record.folder, record.signals, None
     try:
-        with (
-            started_workers(settings, task, saved, folder)
-            if settings.trainer.ranks > 1
-            else nullcontext() as ranks
-        ):
-            training = make_training(settings, task, saved, folder)
+        with ExitStack() as stack:
+            if settings.trainer.ranks > 1:
+                task.check_shareable()
+                ranks = DataParallel(
+                    stack.enter_context(joined_ranks(settings, task.data_hash, _help, saved, folder))
+                )
+            training = make_training(settings, task, saved, folder, record.title)
+            kept.enter_context(training.logbook.kept())
             path = None if settings.trainer.enable_checkpointing is False else folder / LAST
-            last, sequence = LastCheckpoint(path, signals, training.stateful()), training.module.sequence
+            last = LastCheckpoint(path, signals, training.stateful(), training.logbook)
+            sequence = training.module.sequence
             if sequence.run:
+                stack.callback(lambda: record.metrics.update(steps=sequence.step))
                 with signals.deferred():
                     training.fit([last], saved.get("others", {}), ranks)
             elif saved.get("course"):
-                if (most := settings.trainer.max_steps) is not None and most < sequence.step:
-                    raise InputError(
-                        f"The run has taken {sequence.step} steps already. Raise trainer.max_steps."
-                    )
-                task.notes.append(
-                    f"The run's training had ended already. To train on, give a trainer.max_steps above {sequence.step}."
-                )
+                _note_ended(settings, task, sequence.step)
     except DivergenceError as error:
         write_checkpoint(folder / MODEL, describe(task.model, settings.stored()))
         raise DivergenceError(f"{error} The last good model is kept in {folder}.") from None
     last.save(training.module)
     signals.check()
     return training
+
+
+def _help(
+    settings: Settings, rank: Rank, ready: Callable[[str], None], saved: dict[str, Any], folder: Path
+) -> None:
+    """The work of a rank other than 0."""
+    task = make_task(settings, saved.get("spec"))
+    ready(task.data_hash)
+    join(rank, device_of(settings))
+    training = make_training(settings, task, saved, folder, is_first_rank=False)
+    if training.module.sequence.run:
+        training.fit([], saved.get("others", {}), DataParallel(rank))
+
+
+def _note_ended(settings: Settings, task: Task, steps: int) -> None:
+    if (most := settings.trainer.max_steps) is not None and most < steps:
+        raise InputError(f"The run has taken {steps} steps already. Raise trainer.max_steps.")
+    task.notes.append(
+        f"The run's training had ended already. To train on, give a trainer.max_steps above {steps}."
+    )
 
 
 def _without_effect(settings: Settings, task: Task) -> list[str]:
@@ -83,10 +126,6 @@ def _without_effect(settings: Settings, task: Task) -> list[str]:
         notes += [
             f"model={settings.model.kind} is set by hand, so trainer.{key} has no effect." for key in unused
         ]
-    elif settings.trainer.fast_dev_run:
-        notes.append(
-            "trainer.fast_dev_run only tries the run out: its scores mean nothing, and nothing is logged."
-        )
     if any(isinstance(part, ControlledField) and part.control.nodes > 1 for part in task.model.modules()):
         return notes
     given = {
@@ -99,13 +138,12 @@ def _without_effect(settings: Settings, task: Task) -> list[str]:
     ]
 
 
-def _saved(settings: Settings, folder: Path) -> dict[str, Any]:
+def _saved(settings: Settings, record: RunRecord) -> dict[str, Any]:
     """What last.ckpt holds. Nothing if the run is new, or was stopped before its first step."""
-    path = folder / LAST
+    path = record.folder / LAST
     if not path.exists() and settings.resume is not None:
         path = Path(settings.resume).expanduser() / LAST
-    # Only numbers are taken from it: the model is built from the settings.
-    return read_checkpoint(path, trust=True) if path.exists() else {}
+    return read_checkpoint(path, trust=settings.trust or record.trusts_folder) if path.exists() else {}
 
 
 def _choose_threads(settings: Settings, earlier: object) -> list[str]:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from relode.cli.config.groups import options
 from relode.cli.config.settings import Settings
-from relode.errors import InputError, suggest
+from relode.errors import InputError, UnusedSettingError, suggest
 from relode.optim.options import SECOND_ORDER
+from relode.training.options import FIXED_IN_STAGES
 
 PICTURES = ("shapes", "images")
 TRAJECTORIES = ("cubic", "series")
@@ -32,9 +33,11 @@ def check_pairs(settings: Settings) -> None:
     if settings.action not in ("train", "gradcheck") or settings.run or settings.resume:
         return
     _check_data(settings)
+    if settings.model.kind != "custom":  # What a user's model takes depends on its class.
+        check_staged(settings)
     if settings.model.kind == "resnet":
         _check_resnet(settings)
-        _check_numerics(settings)
+        check_numerics(settings)
     elif settings.model.kind == "custom":
         _check_own_model(settings)
     else:
@@ -47,7 +50,29 @@ def check_pairs(settings: Settings) -> None:
 def _refuse(given: Mapping[str, object], subject: str, remedy: str) -> None:
     for key, value in given.items():
         if value is not None:
-            raise InputError(f"{key} does not apply to {subject}. {remedy}")
+            raise UnusedSettingError(f"{key} does not apply to {subject}. {remedy}", key)
+
+
+def refuse_groups(settings: Settings, usual: Mapping[str, str], subject: str, remedy: str) -> None:
+    """For a model that has no use for these groups: they may only be left at their `usual` options."""
+    for key, value in settings.flat().items():
+        if key in usual and value != usual[key]:
+            raise UnusedSettingError(f"{key}={value} does not apply to {subject}. {remedy}", key)
+        if (group := key.partition(".")[0]) in usual and key != group:
+            raise UnusedSettingError(
+                f"{key} does not apply to {subject}. {remedy}", group if key.endswith("._target_") else key
+            )
+
+
+def check_staged(settings: Settings) -> None:
+    """For all models but a LightningModule that trains itself."""
+    if settings.data.kind == "none":
+        raise InputError("A run needs a data set. Choose one with data=OPTION.")
+    for key, (allowed, reason) in FIXED_IN_STAGES.items():
+        if (value := getattr(settings.trainer, key)) not in (None, *allowed):
+            raise InputError(
+                f"trainer.{key}={value} is for a LightningModule of your own, not for relode's tasks. {reason}"
+            )
 
 
 def _within(settings: Settings, group: str, *names: str) -> dict[str, object]:
@@ -93,9 +118,8 @@ def _check_trainer(settings: Settings) -> None:
     if trainer.overfit_batches:
         unused = _within(settings, "trainer", "limit_train_batches", "limit_val_batches")
         _refuse(unused, "trainer.overfit_batches", "That sets it.")
-    if (
-        optimizer.kind == "none"
-    ):  # Limits on the length get a note instead, so that a sweep can hold them fixed.
+    if optimizer.kind == "none":
+        # Limits on the length get a note instead, so that a sweep can hold them fixed.
         kept: tuple[str, ...] = (
             "max_steps",
             "max_epochs",
@@ -154,24 +178,23 @@ def _check_own_model(settings: Settings) -> None:
             f"data={settings.data.kind} fits an ODE, not a model from samples to predictions. Give your module as the "
             "field instead."
         )
-    chosen = {f"backend={settings.backend}": settings.backend != "auto" or None}
-    _refuse(chosen, "a model of your own", "Call relode.solve in its forward.")
 
 
 def _check_relu(settings: Settings) -> None:
     subject = f"model={settings.model.kind}"
     if settings.data.kind != "function":
         raise InputError(f"{subject} takes data=function only. data={settings.data.kind} needs model=resnet.")
-    chosen = {
-        "field": settings.field.kind != "none",
-        "solver": settings.solver.kind != "none",
-        f"gradient={settings.gradient.kind}": settings.gradient.kind != "direct",
-        "backend=fused": settings.backend == "fused",
-    }
-    _refuse({key: True for key in chosen if chosen[key]}, subject, "It solves no ODE; model=resnet does.")
+    usual = {"field": "none", "solver": "none", "backend": "torch" if settings.backend == "torch" else "auto"}
+    remedy = "It solves no ODE; model=resnet does."
+    refuse_groups(settings, usual, subject, remedy)
+    if settings.gradient.kind != "direct":
+        raise UnusedSettingError(
+            f"gradient={settings.gradient.kind} does not apply to {subject}. {remedy}", "gradient"
+        )
     if settings.model.kind != "width3" and settings.optimizer.kind != "none":
-        raise InputError(
-            f"{subject} is set by hand and takes no optimizer. model=width3 is the trainable net."
+        raise UnusedSettingError(
+            f"{subject} is set by hand and takes no optimizer. model=width3 is the trainable net.",
+            "optimizer",
         )
 
 
@@ -237,9 +260,9 @@ def _check_classical(settings: Settings) -> None:
     _refuse(unused, subject, remedy)
 
 
-def _check_numerics(settings: Settings) -> None:
+def check_numerics(settings: Settings) -> None:
     solver, gradient = settings.solver, settings.gradient.kind
-    if solver.kind == "leapfrog" and settings.field.kind != "hamiltonian":
+    if solver.kind == "leapfrog" and settings.field.kind != "hamiltonian" and settings.model.kind != "custom":
         raise InputError(
             f"solver=leapfrog serves field=hamiltonian only. field={settings.field.kind} takes any other solver."
         )

@@ -8,7 +8,7 @@ from relode.cli.config.groups import GROUPS, options, unknown_key
 from relode.cli.config.pairs import TRAJECTORIES, check_pairs
 from relode.cli.config.settings import PLUGGABLE, READING, Settings, classes_in
 from relode.data.paths import absolute, matching
-from relode.errors import InputError, suggest
+from relode.errors import InputError, UnusedSettingError, suggest
 from relode.options import invalid
 from relode.series.options import usual_test_fraction
 from relode.training.options import FIXED
@@ -32,7 +32,7 @@ def parse_settings(config: dict[str, Any], has_globs: bool = False) -> Settings:
             key: x for key, x in arguments if key not in FIXED or x not in (None, *FIXED[key][0])
         }
     if isinstance(config.get("model"), dict) and config["model"].get("kind") == "custom":
-        _drop_ode(config)
+        _drop_field(config)
     for group in GROUPS:
         _check_keys(group, config.get(group), config.get("model"))
     try:
@@ -48,7 +48,7 @@ def parse_settings(config: dict[str, Any], has_globs: bool = False) -> Settings:
         settings.field.path = absolute(settings.field.path)
     if settings.model.start:
         settings.model.start = absolute(settings.model.start)
-    if settings.solver.kind == "auto":
+    if settings.solver.kind == "auto" and settings.model.kind != "custom":
         settings.solver.kind = _usual_solver(settings)
     if settings.data.kind == "series" and settings.data.test_fraction is None:
         settings.data.test_fraction = usual_test_fraction(is_typed=settings.field.kind == "equations")
@@ -83,15 +83,15 @@ def _custom(group: str, keys: dict[str, Any]) -> dict[str, Any]:
     return {"kind": "custom", "custom": custom, **read}
 
 
-def _drop_ode(config: dict[str, Any]) -> None:
-    """A user's model has no field or solver of ours, so only those that come by default may be there."""
-    for group, usual in {"field": ("layer", "conv"), "solver": ("auto",), "gradient": ("direct",)}.items():
-        keys = dict(config.pop(group, None) or {"kind": usual[0]})
-        chosen = [f"{group}={kind}"] if (kind := keys.pop("kind", None)) not in usual else []
-        for key in chosen + [f"{group}.{name}" for name, value in keys.items() if value is not None]:
-            raise InputError(
-                f"{key} does not apply to a model of your own. Call relode.solve in its forward."
-            )
+def _drop_field(config: dict[str, Any]) -> None:
+    """A user's model has no field of ours, so only one that comes by default may be there."""
+    keys = dict(config.pop("field", None) or {"kind": "layer"})
+    chosen = [f"field={kind}"] if (kind := keys.pop("kind", None)) not in ("layer", "conv") else []
+    for label in chosen + [f"field.{name}" for name, value in keys.items() if value is not None]:
+        raise UnusedSettingError(
+            f"{label} does not apply to a model of your own, which builds its own fields.",
+            label.partition("=")[0],
+        )
 
 
 def _check_classes(settings: Settings) -> None:
@@ -122,9 +122,9 @@ def _check_keys(group: str, keys: Any, model: Any) -> None:
             and isinstance(model, dict)
             and model.get("kind", "resnet") != "resnet"
         ):
-            raise InputError(
-                f"{group}.{next(iter(keys))}, from the command or its experiment, "
-                f"does not apply to model={model['kind']}."
+            key = f"{group}.{next(iter(keys))}"
+            raise UnusedSettingError(
+                f"{key}, from the command or its experiment, does not apply to model={model['kind']}.", key
             )
         remedy = "a class in `_target_`" if group in PLUGGABLE else f"one of {', '.join(known)} in `kind`"
         raise InputError(f"The {group} config does not say what it is: name {remedy}.")
@@ -132,7 +132,7 @@ def _check_keys(group: str, keys: Any, model: Any) -> None:
         raise InputError(f"'{keys['kind']}' is no kind of {group}. {suggest(keys['kind'], known)}")
     for key in keys:
         if key != "kind" and (group, key) != ("optimizer", "scheduler") and key not in known[keys["kind"]]:
-            raise unknown_key(f"{group}.{key}", keys["kind"])
+            raise UnusedSettingError(str(unknown_key(f"{group}.{key}", keys["kind"])), f"{group}.{key}")
     if group == "solver" and "rtol" in known[keys["kind"]] and None in (keys.get("rtol"), keys.get("atol")):
         raise InputError(f"solver={keys['kind']} needs numbers for solver.rtol and solver.atol.")
 
@@ -147,7 +147,9 @@ def _explained(error: Any) -> InputError:
         "trainer.max_time": "write it as DD:HH:MM:SS",
         "trainer.logger": "choose one with logger=OPTION",
     }
-    reasons["trainer.precision"] = "relode trains, scores and saves in one dtype, so write 64-true or 32-true"
+    reasons["trainer.precision"] = (
+        "write 64-true or 32-true, or for a LightningModule also bf16-mixed or 16-mixed"
+    )
     if key.endswith("_batches") and key != "trainer.accumulate_grad_batches":
         reasons[key] = "write a whole number of batches, or a share from 0.0 to 1.0"
     return InputError(invalid(key, error | {"msg": reasons.get(key, error["msg"])}))

@@ -5,10 +5,12 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, Field
 
+from relode.cli.config.ranking import Ranking
 from relode.data.options import SampleOptions
+from relode.keys import Flat, flattened
 from relode.models.options import FieldOptions, GradientOptions, NetworkOptions, OdeOptions, SolverOptions
 from relode.optim.options import OptimizerOptions
-from relode.options import Column, Options, Pluggable, Positive, Seed, Whole
+from relode.options import Column, Pluggable, Positive, Seed, Whole
 from relode.relu.options import ReluOptions
 from relode.series.options import EnsembleOptions, RecordOptions
 from relode.training.options import TrainerOptions
@@ -44,7 +46,7 @@ class ModelSettings(NetworkOptions, EnsembleOptions, ReluOptions):
     pass
 
 
-class Settings(Options):
+class Settings(Ranking):
     """A group that does not apply to the model, such as a ReLU net's solver, is of the kind "none"."""
 
     action: Literal["train", "gradcheck", "predict", "export", "report"] = "train"
@@ -52,7 +54,6 @@ class Settings(Options):
     backend: Literal["auto", "torch", "fused"] = "auto"
     resume: str | None = None
     study: str | None = None
-    metric: str | None = None
     run: str | None = None
     input: str | None = None
     output: str | None = None
@@ -62,7 +63,7 @@ class Settings(Options):
     solver: SolverOptions = SolverOptions(kind="none")
     gradient: GradientOptions = GradientOptions(kind="direct")
     field: FieldOptions = FieldOptions(kind="none")
-    data: DataSettings
+    data: DataSettings = DataSettings(kind="none")
     model: ModelSettings
     trainer: TrainerOptions = TrainerOptions()
     logger: dict[str, Any] = USUAL_LOGGER
@@ -79,7 +80,11 @@ class Settings(Options):
             for group in ("logger", "callbacks")
             if getattr(self, group) == Settings.model_fields[group].default
         }
-        stored = self.model_dump(exclude_none=True, exclude_unset=True, exclude={"trust", "resume", *usual})
+        absent = {group for group in ("solver", "data") if getattr(self, group).kind == "none"}
+        absent |= {"gradient"} if "solver" in absent else set()
+        stored = self.model_dump(
+            exclude_none=True, exclude_unset=True, exclude={"trust", "resume", *usual, *absent}
+        )
         for group in PLUGGABLE:
             if custom := getattr(self, group).custom:
                 stored[group] = dict(custom)
@@ -87,20 +92,8 @@ class Settings(Options):
             stored["optimizer"]["scheduler"] = self.optimizer.scheduler
         return stored
 
-    def flat(self) -> dict[str, Any]:
-        """`stored` under the keys of the command line, such as "solver" and "solver.steps"."""
-        flat: dict[str, Any] = {}
-
-        def add(key: str, value: Any) -> None:
-            if not isinstance(value, dict):
-                flat[key] = value
-                return
-            for name, member in value.items():
-                add(key if name == "kind" and "_target_" not in value else f"{key}.{name}", member)
-
-        for key, value in self.stored().items():
-            add(key, value)
-        return flat
+    def flat(self) -> Flat:
+        return flattened(self.stored())
 
 
 def classes_in(group: str, keys: dict[str, Any]) -> list[dict[str, Any]]:

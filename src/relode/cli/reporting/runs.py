@@ -4,12 +4,20 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from relode.cli.commands import key_of
+from relode.cli.commands import REPORTING, key_of
 from relode.errors import InputError
-from relode.folder import CONFIG, METRICS, read_overrides, read_plain
+from relode.folder import CONFIG, METRICS, RESOLVED, read_overrides, read_plain
+from relode.keys import flattened
+
+# These change no result, or tell the runs of one row apart.
+IMMATERIAL = ("seed", "trainer.enable_progress_bar", *REPORTING)
+FOLLOWING = {"gradient.solver": "solver"} | {
+    f"gradient.{key}": f"solver.{key}" for key in ("steps", "rtol", "atol")
+}
 
 
 @dataclass
@@ -20,6 +28,7 @@ class Run:
     overrides: list[str] = field(default_factory=list)
     has_command: bool = True  # unlike a run that was saved from Python
     config: dict[str, Any] | None = None  # which a job with a bad setting lacks
+    resolved: dict[str, Any] | None = None  # which a run of an earlier release lacks
 
     @property
     def status(self) -> str:
@@ -37,6 +46,41 @@ class Run:
         pairs = ((key_of(override), override.partition("=")[2]) for override in self.overrides)
         return {key: re.sub(r"""^(["'])(.*)\1$""", r"\2", x) for key, x in pairs if not key.startswith("-")}
 
+    @cached_property
+    def configured(self) -> dict[str, str]:
+        """The settings that its config holds, from whichever file or override they came."""
+        return _decisive(self.config or {})
+
+    @cached_property
+    def used(self) -> dict[str, str]:
+        """The same with the values that followed the task. The adjoint's are left out where they are the solver's."""
+        used = _decisive(self.resolved or self.config or {})
+        if used.get("optimizer", "auto") == "auto" and "optimizer" in self.metrics:
+            used["optimizer"] = str(self.metrics["optimizer"])
+        for key, forward in FOLLOWING.items():
+            if key in used and key not in self.configured and used[key] == used.get(forward):
+                del used[key]
+        return used
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
+
+
+def as_text(value: object) -> str:
+    """A setting as the command line writes it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, list):
+        return str(value)
+    return as_text(value[0]) if len(value) == 1 else f"[{','.join(map(as_text, value))}]"
+
+
+def _decisive(config: dict[str, Any]) -> dict[str, str]:
+    return {
+        key: as_text(x) for key, x in flattened(config).items() if key not in IMMATERIAL and x is not None
+    }
+
 
 def find_runs(folder: Path) -> list[Run]:
     """The folder's own run, or those at any depth below it."""
@@ -53,11 +97,12 @@ def _read(folder: Path, name: str) -> Run:
     run = Run(name, folder, {})
     try:
         run.has_command = (overrides := read_overrides(folder)) is not None
-        run.overrides = [word for word in overrides or [] if key_of(word) != "metric"]
+        run.overrides = [word for word in overrides or [] if key_of(word) not in REPORTING]
         metrics = read_plain(folder / METRICS, dict) or {}
         run.metrics = {key: x for key, x in metrics.items() if isinstance(x, str | int | float)}
     except (InputError, OSError) as error:
         run.metrics = {"status": "failed", "error": str(error)}
     with suppress(InputError, OSError):  # Its results still stand, and its command tells its task.
         run.config = read_plain(folder / CONFIG, dict)
+        run.resolved = read_plain(folder / RESOLVED, dict)
     return run

@@ -1,112 +1,62 @@
 """What varied against what came of it, with the mean and the spread over seeds."""
 
 import math
-import re
-import statistics
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from relode.cli.commands import command
-from relode.cli.reporting.runs import Run
+from relode.cli.commands import command, key_of, shortened
+from relode.cli.config.ranking import BESIDE, DECISIVE, Ranking, is_maximised
+from relode.cli.reporting.rows import Row, as_rows, differing_keys, typed_keys
+from relode.cli.reporting.runs import Run, is_number
 from relode.cli.reporting.tasks import by_task
 from relode.errors import InputError, enumerated, suggest
 from relode.folder import SWEEP, read_plain
 
-# Unless a metric is named, the first of these that any run has picks the best. No held-out test score does:
-# test/max_error is reached only by the hand-set nets, whose error is measured over their whole interval.
-DECISIVE = (
-    *("val/accuracy", "val/iou", "val/rmse", "val/loss"),
-    *("gradcheck/relative_error", "aic", "train/loss", "test/max_error"),
-)
-# Beside it the table shows the first of each of these lists that any run has.
-BESIDE = (
-    ("test/iou", "test/accuracy", "test/rmse", "test/max_error", "train/rmse", "gradcheck/order"),
-    ("fit_seconds",),
-)
-UNSET = "(default)"
-
-
-def is_maximised(metric: str) -> bool:
-    return metric.endswith(("accuracy", "iou", "coverage"))
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
-
-
-@dataclass
-class Group:
-    """Runs that differ only in their seed."""
-
-    settings: dict[str, str]
-    runs: list[Run]
-
-    @property
-    def finished(self) -> list[Run]:
-        return [run for run in self.runs if run.status == "finished"]
-
-    def values(self, metric: str) -> list[float]:
-        return [run.metrics[metric] for run in self.finished if is_number(run.metrics.get(metric))]
-
-    def mean(self, metric: str) -> float:
-        return float(statistics.mean(self.values(metric) or [math.nan]))
-
-    def spread(self, metric: str) -> float:
-        """The sample's standard deviation, which one run does not have."""
-        values = self.values(metric)
-        return statistics.stdev(values) if len(values) > 1 else math.nan
-
 
 class Summary:
-    """`metric` picks the best run; without it the sweep's own does, or else the first of `DECISIVE`.
+    """The `asked` metric picks the best row; without it the sweep's own does, or else the first of `DECISIVE`.
 
     Scores of different tasks do not compare. So runs are ranked and tabulated within `parts`: a summary for each
     task, whose `task` names it, or only this one.
     """
 
-    def __init__(self, folder: Path, runs: list[Run], metric: str | None = None, task: str = "") -> None:
-        self.folder, self.runs, self.task = folder, runs, task
-        plan: dict[str, Any] = read_plain(folder / SWEEP, dict) or {}
-        self.planned = max(len(runs), plan["jobs"] if isinstance(plan.get("jobs"), int) else 0)
+    def __init__(self, folder: Path, runs: list[Run], asked: Ranking | None = None, task: str = "") -> None:
+        self.folder, self.runs, self.task, asked = folder, runs, task, asked or Ranking()
+        sweep: dict[str, Any] = read_plain(folder / SWEEP, dict) or {}
+        self.planned = max(len(runs), sweep["jobs"] if isinstance(sweep.get("jobs"), int) else 0)
         self.finished = [run for run in runs if run.status == "finished"]
         self.unfinished = [run for run in runs if run.status != "finished"]
         self.numbers = list(
             {key: 0 for run in self.finished for key, x in run.metrics.items() if is_number(x)}
         )
-        if metric and not task and self.finished and metric not in self.numbers:
-            raise InputError(f"These runs have no metric '{metric}'. {suggest(metric, self.numbers)}")
-        self.metric = self._first([metric, plan.get("metric"), *DECISIVE])
-        direction = plan.get("direction") if self.metric == plan.get("metric") else None
-        self.is_maximised = direction == "maximize" if direction else is_maximised(self.metric or "")
-        # Runs of different models may have no score in common.
-        usual = [next(filter(run.metrics.__contains__, DECISIVE), None) for run in self.finished]
-        others = [
-            key for key, run in zip(usual, self.finished, strict=True) if self.metric not in run.metrics
-        ]
-        shown = dict.fromkeys([self.metric, *others, *map(self._first, BESIDE)])
-        self.shown = [key for key in shown if key in self.numbers]
-        self.notes = self._notes(metric or plan.get("metric"))
-        settings = [run.settings for run in runs]
-        keys = dict.fromkeys(key for own in settings for key in own if key != "seed")
-        self.varied = [key for key in keys if len({own.get(key) for own in settings}) > 1]
-        self.notes += self._unequal_optimizers()
+        self.rows, self.typed = as_rows(runs), typed_keys(runs)
+        if not task and self.finished:
+            self._check(asked)
+        ranking = asked.after(sweep)
+        self.metric = self._first([ranking.metric, *DECISIVE])
+        # A mode is that of the metric beside which it was given.
+        mode = ranking.metric_mode if ranking.metric in (None, self.metric) else None
+        self.is_maximised = is_maximised(self.metric or "", mode)
+        self.shown = self._shown(ranking.columns)
+        named = [key for key in ranking.columns or () if key not in self.numbers and self._is_setting(key)]
+        self.varied = list(dict.fromkeys([*self.typed, *differing_keys(self.rows, self.typed), *named]))
+        self.notes = self._notes(ranking)
         # A search has ranked its trials already, whatever it varied.
-        tasks = {} if task or plan.get("direction") else by_task(runs)
-        self.parts = [Summary(folder, own, metric, name) for name, own in tasks.items()] or [self]
-        groups: dict[tuple[str, ...], list[Run]] = {}
-        for run, own in zip(runs, settings, strict=True):
-            groups.setdefault(tuple(own.get(key, UNSET) for key in self.varied), []).append(run)
-        self.groups = [
-            Group(dict(zip(self.varied, values, strict=True)), own) for values, own in groups.items()
-        ]
+        tasks = {} if task or sweep.get("direction") else by_task(runs)
+        self.parts = [Summary(folder, members, asked, name) for name, members in tasks.items()] or [self]
 
     @property
-    def best(self) -> Run | None:
-        scored = [run for run in self.finished if is_number(run.metrics.get(self.metric or ""))]
-        sign = -1 if self.is_maximised else 1
-        return min(scored, key=lambda run: sign * run.metrics[self.metric or ""], default=None)
+    def ranked(self) -> list[Row]:
+        """The rows that have the metric, from the best mean over seeds on."""
+        metric = self.metric or ""
+        scored = [row for row in self.rows if row.values(metric)]
+        return sorted(scored, key=lambda row: row.mean(metric), reverse=self.is_maximised)
+
+    @property
+    def best(self) -> Row | None:
+        return next(iter(self.ranked), None)
 
     def count(self) -> str:
         counts = Counter({"finished": 0}) | Counter(run.status for run in self.unfinished)
@@ -115,66 +65,105 @@ class Summary:
         return f"{self.planned} run{'s' * (self.planned != 1)}: {len(self.finished)} finished{others}."
 
     def verdict(self) -> str:
-        if (best := self.best) is None or self.metric is None or len(self.runs) == 1:
+        if (best := self.best) is None or self.metric is None or len(self.rows) == 1:
             return ""
-        extreme = "highest" if self.is_maximised else "lowest"
+        extreme, mean = "highest" if self.is_maximised else "lowest", best.mean(self.metric)
+        if len(best.runs) == 1:
+            return f"Run {best.runs[0].name} is the best, with the {extreme} {self.metric}: {mean:.6g}."
+        seeds = len(best.values(self.metric))
+        counted = f"{seeds} seeds" if seeds == len(best.runs) else f"{seeds} of its {len(best.runs)} seeds"
         return (
-            f"Run {best.name} is the best, with the {extreme} {self.metric}: {best.metrics[self.metric]:.6g}."
+            f"The row {self.label(best)} ({_named(best.runs)}) is the best, with the {extreme} mean {self.metric} "
+            f"over {counted}: {mean:.6g}."
         )
 
     def repetition(self) -> str:
-        """The command that repeats the best run, or the only one."""
-        run = self.runs[0] if len(self.runs) == 1 else self.best
-        return command(run.overrides) if run and run.has_command else ""
+        """The command that repeats the best row, or the only one, with all its seeds."""
+        row = self.rows[0] if len(self.rows) == 1 else self.best
+        if row is None or not row.runs[0].has_command:
+            return ""
+        overrides = row.runs[0].overrides
+        seeds = list(dict.fromkeys(run.settings.get("seed", "0") for run in row.runs))
+        if len(seeds) == 1:
+            return command(overrides)
+        return command(
+            ["-m", *(word for word in overrides if key_of(word) != "seed"), f"seed={','.join(seeds)}"]
+        )
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The headings and rows that a reader sees."""
-        rows = [
-            [*map(shortened, group.settings.values()), f"{len(group.finished)} of {len(group.runs)}"]
-            + [_cell(group.mean(key), group.spread(key)) for key in self.shown]
-            for group in self.groups
+        cells = [
+            [*map(row.shown, self.varied), f"{len(row.finished)} of {len(row.runs)}"]
+            + [" ± ".join(mean_and_spread(row, key)) for key in self.shown]
+            for row in self.rows
         ]
-        return [*self.varied, "finished", *self.shown], rows
+        return [*self.varied, "finished", *self.shown], cells
+
+    def label(self, row: Row) -> str:
+        """What tells the row from the others."""
+        keys = [key for key in self.typed if key in row.runs[0].settings]
+        is_ambiguous = not keys or len({tuple(map(other.setting, self.typed)) for other in self.rows}) < len(
+            self.rows
+        )
+        return (
+            " ".join(f"{key}={row.shown(key)}" for key in (self.varied if is_ambiguous else keys))
+            or "all runs"
+        )
 
     def describe(self, run: Run) -> str:
-        own = run.settings
-        return " ".join(f"{key}={shortened(own[key])}" for key in (*self.varied, "seed") if key in own)
+        typed = run.settings
+        return " ".join(f"{key}={shortened(typed[key])}" for key in (*self.typed, "seed") if key in typed)
 
-    def _first(self, keys: Any) -> str | None:
+    def _first(self, keys: Iterable[str | None]) -> str | None:
         return next((key for key in keys if key in self.numbers), None)
 
-    def _notes(self, named: Any) -> list[str]:
-        notes = []
-        if named and self.finished and named != self.metric:
-            notes.append(f"These runs have no metric '{named}'.")
-        if named == self.metric and "test/" in str(named) and len(self.runs) > 1:
-            notes.append(f"The best run was chosen on {named}, so that score flatters it.")
+    def _is_setting(self, key: str) -> bool:
+        return any(key in run.used for run in self.runs)
+
+    def _check(self, asked: Ranking) -> None:
+        for key in [asked.metric, *(key for key in asked.columns or () if not self._is_setting(key))]:
+            if key and key not in self.numbers:
+                raise InputError(f"These runs have no metric '{key}'. {suggest(key, self.numbers)}")
+
+    def _shown(self, columns: list[str] | None) -> list[str]:
+        """The metrics of the table. The one that ranks is always among them."""
+        if columns:
+            keys: Sequence[str | None] = columns if self.metric in columns else [self.metric, *columns]
+        else:
+            # Runs of different models may have no score in common.
+            lacking = [run for run in self.finished if self.metric not in run.metrics]
+            others = [next(filter(run.metrics.__contains__, DECISIVE), None) for run in lacking]
+            tested = (self.metric or "").replace("val", "test", 1)
+            keys = [self.metric, *others, self._first([*BESIDE[0], tested]), *map(self._first, BESIDE[1:])]
+        return [key for key in dict.fromkeys(keys) if key in self.numbers]
+
+    def _notes(self, ranking: Ranking) -> list[str]:
+        notes, named = [], ranking.metric
+        for key in [named, *(ranking.columns or ())] if self.finished else []:
+            if key and key not in self.numbers and not self._is_setting(key):
+                notes.append(f"These runs have no metric '{key}'.")
+        if self.metric is None and len(self.finished) > 1:
+            notes.append(
+                "No row is called the best. Name what to go by with metric=KEY, and metric_mode=min or max."
+            )
+        if named and named == self.metric and "test" in named and len(self.rows) > 1:
+            notes.append(f"The best row was chosen on {named}, so that score flatters it.")
         if warned := [run for run in self.finished if any(key.endswith("warning") for key in run.metrics)]:
             notes.append(f"There are warnings in the metrics.json of {_named(warned)}.")
         if failed := [run for run in self.finished if run.metrics.get("gradcheck/passed") is False]:
             notes.append(f"The gradient test was not passed in {_named(failed)}.")
         return notes
 
-    def _unequal_optimizers(self) -> list[str]:
-        """The default follows the solver, the gradient and the size, so it can vary unseen along with them."""
-        chosen: dict[object, list[Run]] = {}
-        for run in self.finished:
-            if "optimizer" in run.metrics and run.settings.get("optimizer", "auto") == "auto":
-                chosen.setdefault(run.metrics["optimizer"], []).append(run)
-        if len(chosen) < 2:
-            return []
-        uses = "; ".join(f"{name} in {_named(runs)}" for name, runs in chosen.items())
-        return [f"The default optimiser differed: {uses}. To compare like with like, set optimizer."]
+
+def mean_and_spread(row: Row, metric: str) -> list[str]:
+    """As text: both, the mean alone for one run, or neither. Counts keep all their digits."""
+    mean, spread = row.mean(metric), row.spread(metric)
+    if math.isnan(mean):
+        return []
+    is_count = abs(mean) >= 1000 and all(isinstance(value, int) for value in row.values(metric))
+    texts = [f"{mean:.0f}", f"{spread:.0f}"] if is_count else [f"{mean:.4g}", f"{spread:.2g}"]
+    return texts[:1] if math.isnan(spread) else texts
 
 
 def _named(runs: list[Run]) -> str:
     return f"run{'s' * (len(runs) > 1)} " + enumerated([run.name for run in runs], 12)
-
-
-def shortened(value: str) -> str:
-    """A setting as a reader sees it. A search draws numbers of seventeen digits."""
-    return f"{float(value):.5g}" if re.fullmatch(r"-?\d+\.\d{7,}(e[-+]?\d+)?", value) else value
-
-
-def _cell(mean: float, spread: float) -> str:
-    return "" if math.isnan(mean) else f"{mean:.4g}" + ("" if math.isnan(spread) else f" ± {spread:.2g}")

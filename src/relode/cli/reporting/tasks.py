@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from relode.cli.reporting.runs import Run
+from relode.cli.reporting.runs import Run, as_text
 
 # The data's keys that say what is fitted. The others, such as the inputs or the number of points, say how.
 TASK_KEYS = ("path", "sheet", "task", "target", "outputs", "function", "coefficients", "interval", "end")
@@ -30,23 +30,22 @@ def _commanded(run: Run) -> dict[str, str]:
 
 
 def _stored(run: Run) -> dict[str, str]:
-    config = run.config or {}
-    data, model = config.get("data"), config.get("model")
+    task = task_of(run.config or {})
+    if task.get("data") == "series" and "data.path" not in task:  # fitted to a DataFrame
+        task["data/hash"] = str(run.metrics.get("data/hash"))
+    return task
+
+
+def task_of(config: dict[str, Any]) -> dict[str, str]:
+    """The settings of a stored config that say what is fitted."""
+    data, model = config.get("data", {"kind": "the model's own"}), config.get("model")
     if not isinstance(data, dict) or not isinstance(model, dict):
         return {}
     task: dict[str, Any] = {"data": data.get("_target_", data.get("kind"))}
     task |= {f"data.{key}": data.get(key) for key in TASK_KEYS}
     task |= {"action": config.get("action") if config.get("action") != "train" else None}
-    if data.get("kind") == "series" and not data.get("path"):  # fitted to a DataFrame
-        task["data/hash"] = run.metrics.get("data/hash")
     if (kind := str(model.get("kind"))) in OWN_TARGETS:
         task |= {"model": kind} | {f"model.{key}": model.get(key) for key in OWN_TARGETS[kind]}
     elif data.get("kind") == "function" and not data.get("coefficients"):
         task["data.function"] = data.get("function") or "square"
-    return {key: _text(value) for key, value in task.items() if value is not None}
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, list):
-        return str(value)
-    return _text(value[0]) if len(value) == 1 else f"[{','.join(map(_text, value))}]"
+    return {key: as_text(value) for key, value in task.items() if value is not None}

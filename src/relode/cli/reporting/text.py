@@ -4,7 +4,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from relode.cli.reporting.summary import UNSET, Summary
+from relode.cli.reporting.rows import UNSET, Row
+from relode.cli.reporting.summary import Summary
 from relode.cli.terminal import printable, show_notes
 
 
@@ -25,34 +26,31 @@ def show_summary(summary: Summary) -> None:
         show_notes(["", f"{summary.count()} Their {len(summary.parts)} tasks are ranked apart."])
 
 
-def group_columns(summary: Summary) -> dict[str, list[Any]]:
+def row_columns(summary: Summary) -> dict[str, list[Any]]:
     order = {run.name: number for number, run in enumerate(summary.runs)}
-    pairs = [(part.task, group) for part in summary.parts for group in part.groups]
-    tasks, groups = zip(*sorted(pairs, key=lambda pair: order[pair[1].runs[0].name]), strict=True)
+    pairs = [(part.task, row) for part in summary.parts for row in part.rows]
+    tasks, rows = zip(*sorted(pairs, key=lambda pair: order[pair[1].runs[0].name]), strict=True)
     columns: dict[str, list[Any]] = {
-        key: [group.runs[0].settings.get(key, UNSET) for group in groups] for key in summary.varied
+        key: [" / ".join(row.setting(key)) for row in rows] for key in summary.varied
     }
-    columns["runs"] = [len(group.runs) for group in groups]
-    columns["finished"] = [len(group.finished) for group in groups]
+    columns["runs"] = [len(row.runs) for row in rows]
+    columns["finished"] = [len(row.finished) for row in rows]
     for key in dict.fromkeys([*summary.shown, *summary.numbers]):
-        columns[f"{key} mean"] = [group.mean(key) for group in groups]
-        columns[f"{key} std"] = [group.spread(key) for group in groups]
-    causes = (dict.fromkeys(run.cause for run in group.runs if run.cause) for group in groups)
-    return (
-        columns
-        | {"causes": [" ".join(own) for own in causes]}
-        | ({"task": list(tasks)} if any(tasks) else {})
-    )
+        columns[f"{key} mean"] = [row.mean(key) for row in rows]
+        columns[f"{key} std"] = [row.spread(key) for row in rows]
+    columns["causes"] = [" ".join(dict.fromkeys(run.cause for run in row.runs if run.cause)) for row in rows]
+    return columns | ({"task": list(tasks)} if any(tasks) else {})
 
 
 def run_columns(summary: Summary) -> dict[str, list[Any]]:
     runs = summary.runs
     columns: dict[str, list[Any]] = {"folder": [run.name for run in runs]}
-    columns |= {key: [run.settings.get(key, UNSET) for run in runs] for key in (*summary.varied, "seed")}
+    columns |= {key: [Row([run], summary.typed).setting(key)[0] for run in runs] for key in summary.varied}
+    columns["seed"] = [run.settings.get("seed", UNSET) for run in runs]
     columns |= {"status": [run.status for run in runs], "error": [run.cause for run in runs]}
     for key in dict.fromkeys([*summary.shown, *(key for run in runs for key in run.metrics)]):
         # The optimiser and the backend are both settings and results.
-        name = f"{key} used" if key in summary.varied else key
+        name = f"{key} used" if key in summary.typed else key
         columns.setdefault(name, [run.metrics.get(key) for run in runs])
     tasks = {run.name: part.task for part in summary.parts for run in part.runs}
     return columns | ({"task": [tasks[run.name] for run in runs]} if len(summary.parts) > 1 else {})

@@ -15,6 +15,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from relode.cli.commands import decisive, key_of, shortened
 from relode.cli.composing import REFUSAL
 from relode.cli.dispatch import dispatch
 from relode.cli.explaining import MISTAKES, explained
@@ -24,12 +25,14 @@ from relode.errors import InputError, RelodeError
 from relode.folder import (
     METRICS,
     OVERRIDES,
+    TRACEBACK,
     locked,
     read_overrides,
     read_plain,
     write_metrics,
     write_yaml,
 )
+from relode.memory import release_memory
 from relode.storage import write_bytes
 from relode.training.signals import Interrupted, Signals
 
@@ -46,16 +49,29 @@ class Job:
     launcher: str  # "basic", "joblib" or "submitit"
     threads: int | None  # this job's share of the cores
     parent: int  # the process of the sweep
+    trusts_folders: bool = (
+        False  # whether the sweep's folder was new, so that any checkpoint in it is its own
+    )
 
     def __call__(self, config: DictConfig) -> dict[str, Any]:
         escape_unencodable()  # A launcher's process has streams of its own.
         runtime, began = HydraConfig.get(), time.perf_counter()
         overrides = [*self.flags, *runtime.overrides.task]
-        record = RunRecord(Path(runtime.runtime.output_dir), overrides, signals=self._signals())
-        shown = [override for override in overrides if override.partition("=")[0] in self.varied]
+        swept = [
+            override.partition("=") for override in overrides if override.partition("=")[0] in self.varied
+        ]
+        shown = [f"{key_of(key)}={shortened(value)}" for key, _, value in swept]
+        record = RunRecord(
+            folder=Path(runtime.runtime.output_dir),
+            overrides=overrides,
+            title=",".join(shown),
+            trusts_folder=self.trusts_folders,
+            signals=self._signals(),
+        )
         title = printable(" ".join([f"Job {runtime.job.num}", *shown]))
         try:
-            record.continues = read_overrides(record.folder) == overrides
+            begun = read_overrides(record.folder)
+            record.continues = begun is not None and decisive(begun) == decisive(overrides)
             earlier = read_plain(record.folder / METRICS, dict) if record.continues else None
             if earlier and earlier.get("status") == "finished":
                 print(f"{title}: finished earlier", flush=True)
@@ -85,6 +101,7 @@ class Job:
             plain["trainer"]["enable_progress_bar"] = False
         if self.threads:
             _limit_threads(self.threads)
+        release_memory()
         dispatch(plain, record)
         if not record.metrics:
             record.metrics["status"] = "finished"
@@ -134,7 +151,7 @@ def _note_failure(record: RunRecord, error: BaseException) -> None:
         if not has_begun:
             _write(record)
         if not isinstance(error, MISTAKES):
-            write_bytes(record.folder / "traceback.txt", "".join(traceback.format_exception(error)).encode())
+            write_bytes(record.folder / TRACEBACK, "".join(traceback.format_exception(error)).encode())
 
 
 def _write(record: RunRecord) -> None:

@@ -11,8 +11,10 @@ from omegaconf import DictConfig
 from optuna.trial import TrialState
 
 from relode.cli.composing import swept
+from relode.cli.config.ranking import is_maximised
 from relode.cli.internals import check_searchable
-from relode.cli.reporting.summary import is_maximised, is_number
+from relode.cli.reporting.runs import is_number
+from relode.cli.sweeps.plan import Plan
 from relode.errors import InputError, suggest
 from relode.folder import read_overrides
 
@@ -36,14 +38,15 @@ def check_search(config: DictConfig, overrides: list[str]) -> None:
 class Search:
     """Stands between the sweeper and its launcher, where it turns each job's metrics into its trial's value."""
 
-    def __init__(self, config: DictConfig, folder: Path) -> None:
+    def __init__(self, config: DictConfig, folder: Path, plan: Plan) -> None:
         """Opens the study, and completes the sweeper's settings in `config`."""
         self.metric, self.folder, options = str(config.metric), folder, config.hydra.sweeper
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        given = options.direction
-        self.direction = options.direction = getattr(given, "name", given) or (
-            "maximize" if is_maximised(self.metric) else "minimize"
-        )
+        self.plan, given = plan, getattr(options.direction, "name", options.direction)
+        by_mode = "maximize" if is_maximised(self.metric, config.metric_mode) else "minimize"
+        if given and config.metric_mode and given != by_mode:
+            raise InputError(f"hydra.sweeper.direction={given} contradicts metric_mode={config.metric_mode}.")
+        self.direction = options.direction = given or by_mode
         self.is_own = not options.storage
         options.storage = options.storage or f"sqlite:///{folder / 'study.db'}"
         try:
@@ -73,7 +76,7 @@ class Search:
             if (begun := read_overrides(self.folder / str(trial.number))) is not None:
                 overrides = begun[len(flags) :]
             elif self.is_own and (drawn := trial.params | trial.user_attrs).keys() >= self.keys:
-                overrides = [f"{key}={value}" for key, value in drawn.items()]
+                overrides = self.plan.job([f"{key}={value}" for key, value in drawn.items()])
             else:
                 continue  # It was never wholly drawn, or another command is at work on it.
             (result,) = self.launcher.launch([overrides], initial_job_idx=trial.number)
@@ -81,7 +84,9 @@ class Search:
 
     def launch(self, overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         self.launched += len(overrides)
-        results = self.launcher.launch(overrides, initial_job_idx=self.earlier + initial_job_idx)
+        results = self.launcher.launch(
+            [self.plan.job(trial) for trial in overrides], initial_job_idx=self.earlier + initial_job_idx
+        )
         for result in results:
             result.return_value = self._value(result.return_value)
         return results

@@ -12,6 +12,7 @@ from relode.data.samples import digest
 from relode.equations.compiled import compiled
 from relode.equations.system import parse
 from relode.errors import InputError, SolveError
+from relode.keys import Flat
 from relode.models.options import OdeOptions
 from relode.optim.options import TrainingOptions
 from relode.optim.stage import Stage, Stages
@@ -158,6 +159,14 @@ class EquationFitter:
     def objective(self) -> LeastSquares:
         method = self.simulator.method._replace(rtol=GRADIENT_RTOL, record_budget=math.inf)
         return LeastSquares(self.simulator.changed(method=method), self.model.coordinates)
+
+    def settings(self) -> Flat:
+        model, method = self.model, self.simulator.method
+        used: Flat = {"data.outputs": model.outputs, "data.residuals": "scaled"}
+        if model.facts.inputs:
+            used |= {"data.inputs": model.facts.inputs, "data.hold": model.hold}
+        # `solver=auto` stays: it is a method of its own here, which turns implicit where a record is stiff.
+        return used | ({"solver.budget": int(method.budget)} if "rtol" in model.solver else {})
 
     def report(self) -> Report:
         return Report(self.model, self.simulator, self.uncertainty, self.search, self.split, self.notes)

@@ -1,6 +1,7 @@
 """Watching the adjoint's gradient while it trains."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,33 +10,48 @@ from pytorch_lightning import Callback
 from relode.errors import SolveError
 from relode.ode.integrator import Integrator
 from relode.optim.objective import Objective, flatten, trainable
+from relode.timing import off_the_clock
+from relode.training.snapshot import Snapshot
+
+# The losses of a module's training step on a batch with its index, and the integrator that they use.
+Losses = Callable[[Any, Any, int], tuple[list[Objective], Integrator]]
 
 
 class AdjointMonitor(Callback):
     """Logs `adjoint_error` after the first step, and then after every `interval` more."""
 
-    def __init__(self, interval: int) -> None:
-        self.interval, self.last_step = interval, 0
+    def __init__(self, interval: int, losses: Losses) -> None:
+        self.interval, self.losses = interval, losses
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        step, run = trainer.global_step, module.run
-        if step != self.last_step and (step - 1) % self.interval == 0 and run.outcome.error is None:
-            self.last_step, error = step, adjoint_error(run.stage.objective, module.task.model.integrator)
-            for logger in trainer.loggers:
-                logger.log_metrics({"step/gradient_error": error}, step)
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self.first_step = trainer.global_step  # Several optimisers take several steps on one batch.
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if all(step % self.interval for step in range(self.first_step, trainer.global_step)):
+            return
+        with off_the_clock():
+            objectives, integrator = self.losses(module, batch, batch_idx)
+            errors = [adjoint_error(objective, integrator) for objective in objectives]
+        for logger in trainer.loggers if errors else []:
+            logger.log_metrics({"step/gradient_error": max(errors)}, trainer.global_step)
+
+
+def stage_losses(module: Any, batch: Any, index: int) -> tuple[list[Objective], Integrator]:
+    run = module.run
+    return [run.stage.objective] if run.outcome.error is None else [], module.task.model.integrator
 
 
 def adjoint_error(objective: Objective, integrator: Integrator) -> float:
     """‖adjoint − direct‖ / ‖direct‖ at the current weights. Training goes on as if nothing had been measured."""
-    gradients, buffers = [], [(buffer, buffer.clone()) for buffer in objective.buffers()]
+    gradients, before = [], Snapshot(objective)
     for mode in ("adjoint", "direct"):
         try:
-            with integrator.using(gradient=mode), torch.random.fork_rng([]):
+            with integrator.using(gradient=mode):
                 found = torch.autograd.grad(objective.loss(), trainable(objective), materialize_grads=True)
         except SolveError:
             return math.inf
         finally:
-            for buffer, before in buffers:  # such as a batch norm's running mean
-                buffer.data.copy_(before)
+            before.restore()
         gradients.append(flatten(found))
-    return ((gradients[0] - gradients[1]).norm() / gradients[1].norm()).item()
+    error, size = (gradients[0] - gradients[1]).norm().item(), gradients[1].norm().item()
+    return error / size if size else error and math.inf

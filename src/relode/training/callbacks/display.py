@@ -12,17 +12,13 @@ from relode.optim.progress import Progress
 from relode.training.loggers import log_image
 
 
-class StageProgress(ProgressBar):
-    """One bar for all stages, where Lightning's would start anew with every one-step epoch."""
+class OneBar(ProgressBar):
+    """One bar for the whole training, where Lightning's would start anew with every one-step epoch."""
 
     progress: Progress | None = None
 
-    def on_train_start(self, *_: Any) -> None:
-        self.progress = Progress(sys.stdout)
-
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        if self.progress:
-            self.progress.show(module.run)
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.progress = Progress(sys.stdout, is_enabled=trainer.is_global_zero)
 
     def disable(self) -> None:
         if self.progress:
@@ -33,6 +29,25 @@ class StageProgress(ProgressBar):
 
     def on_exception(self, *_: Any) -> None:
         self.disable()
+
+
+class StageProgress(OneBar):
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        if self.progress:
+            self.progress.show_stage(module.run)
+
+
+class ModuleProgress(OneBar):
+    """With the values that a user's module logs for the progress bar."""
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        if self.progress:
+            scores = ", ".join(f"{key} {value:.4g}" for key, value in trainer.progress_bar_metrics.items())
+            limit = trainer.max_steps if trainer.max_steps > 0 else None
+            epochs = f" of {trainer.max_epochs}" if trainer.max_epochs > 0 else ""
+            self.progress.show(
+                f"epoch {trainer.current_epoch + 1}{epochs}", trainer.global_step, limit, scores
+            )
 
 
 class SaveFigures(Callback):

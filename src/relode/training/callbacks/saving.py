@@ -2,15 +2,17 @@
 
 import copy
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback
-from pytorch_lightning.plugins import TorchCheckpointIO
 
 from relode.models.checkpoints import describe, write_checkpoint
 from relode.training.internals import set_place
+from relode.training.logbook import Logbook
 from relode.training.module import TaskModule
 from relode.training.signals import Signals
 
@@ -18,11 +20,22 @@ SECONDS_BETWEEN_SAVES = 3.0  # the most work that a kill loses, unless a step or
 TRAINING_PER_SAVING = 20  # however large the state, saving takes at most a twentieth of the time
 
 
-class AtomicCheckpointIO(TorchCheckpointIO):
-    """For a user's ModelCheckpoint. Lightning's own writes are not atomic, and swallow a PermissionError."""
+class SavingPace:
+    """Says when last.ckpt is due again."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        write_checkpoint(Path(path), checkpoint)
+    def __init__(self) -> None:
+        self.due = time.perf_counter()
+
+    @property
+    def overdue(self) -> float:
+        """In seconds, and negative before it is due."""
+        return time.perf_counter() - self.due
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.due = began + max(SECONDS_BETWEEN_SAVES, TRAINING_PER_SAVING * (time.perf_counter() - began))
 
 
 class LastCheckpoint(Callback):
@@ -32,21 +45,20 @@ class LastCheckpoint(Callback):
     within an epoch, so with one the state is always that of the epoch's start.
     """
 
-    def __init__(self, path: Path | None, signals: Signals, stateful: dict[str, Any]) -> None:
-        self.path, self.signals, self.stateful = path, signals, stateful
-        self.next_save, self.has_stepped = 0.0, False
+    def __init__(
+        self, path: Path | None, signals: Signals, stateful: dict[str, Any], logbook: Logbook
+    ) -> None:
+        self.path, self.signals, self.stateful, self.logbook = path, signals, stateful, logbook
+        self.pace, self.has_stepped = SavingPace(), False
         self.epoch_start: dict[str, Any] | None = None
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         if module.task.datamodule and batch_idx == 0:
             self.epoch_start = self._state(module)
-        is_due = self.has_stepped and time.perf_counter() >= self.next_save
+        is_due = self.has_stepped and self.pace.overdue >= 0
         if batch_idx % trainer.accumulate_grad_batches == 0 and (is_due or self.signals.received):
-            began = time.perf_counter()
-            self.save(module, self.epoch_start)
-            self.next_save = began + max(
-                SECONDS_BETWEEN_SAVES, TRAINING_PER_SAVING * (time.perf_counter() - began)
-            )
+            with self.pace.saving():
+                self.save(module, self.epoch_start)
             self.signals.check()
         self.has_stepped = True
 
@@ -59,7 +71,7 @@ class LastCheckpoint(Callback):
 
     def _state(self, module: TaskModule) -> dict[str, Any]:
         others = {key: copy.deepcopy(part.state_dict()) for key, part in self.stateful.items()}
-        return {"course": module.sequence.state(), "others": others}
+        return {"course": module.sequence.state(), "others": others, "logbook": self.logbook.state()}
 
 
 class Resume(Callback):

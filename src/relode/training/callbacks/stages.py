@@ -12,11 +12,11 @@ from pytorch_lightning.callbacks.early_stopping import EarlyStoppingReason
 from relode.optim.fit import Fit
 from relode.training.ddp import DataParallel
 from relode.training.internals import set_min_steps
+from relode.training.lightning import usual_log_gap
 from relode.training.module import TaskModule
 from relode.training.options import TrainerOptions
 
-# By default a stage's curves get about so many points, and the loss at least one in Lightning's usual 50 steps.
-LOSS_POINTS, VALIDATION_POINTS, LONGEST_LOG_GAP = 200, 20, 50
+VALIDATION_POINTS = 20  # by default, in the curves of a stage that no callback watches
 
 
 class StageSwitch(Checkpoint):
@@ -63,9 +63,7 @@ class StageSwitch(Checkpoint):
             assert isinstance(run.stage.objective, Fit)
             run.stage.objective.parallel = trainer.strategy.loss
         set_min_steps(trainer, module.sequence.step - run.outcome.steps + run.least)
-        trainer.log_every_n_steps = options.log_every_n_steps or min(
-            math.ceil(run.limit / LOSS_POINTS), LONGEST_LOG_GAP
-        )
+        trainer.log_every_n_steps = options.log_every_n_steps or usual_log_gap(run.limit)
         is_watched = self.callbacks or run.scheduler or trainer.fast_dev_run
         if not (is_watched or options.given("val_check_interval", "check_val_every_n_epoch")):
             trainer.check_val_every_n_epoch = math.ceil(run.limit / run.steps_per_epoch / VALIDATION_POINTS)

@@ -5,12 +5,13 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
+from relode.ode.integrator import uncounted
 from relode.ode.solvers import Stats
 from relode.optim.objective import assign
 from relode.training.gradients.flat_loss import FlatLoss
@@ -30,8 +31,7 @@ def cost_of(flat: FlatLoss, mode: str) -> Cost:
     """With the solver that training uses, and after a first call that compiles and fills the caches."""
 
     def call() -> Stats:
-        stats, integrator = Stats(), flat.integrator
-        with integrator.using(stats=stats, gradient=mode) if integrator else nullcontext():
+        with uncounted(flat.integrator, stats=(stats := Stats()), gradient=mode):
             flat.backward(flat.objective.loss())
         return stats
 

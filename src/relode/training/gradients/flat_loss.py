@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from relode.errors import InputError, SolveError
-from relode.ode.integrator import Integrator
+from relode.ode.integrator import Integrator, uncounted
 from relode.ode.solvers import Adaptive, Replay, Stats
 from relode.optim.objective import Objective, assign, flatten, trainable
 
@@ -53,20 +53,20 @@ class FlatLoss:
         if isinstance(solver := self.solver, Adaptive):
             self.solver = Replay(solver.method, solver.rtol, solver.atol, solver.max_step, solver.budget)
         stats = Stats()
-        with self._at(point, stats=stats), torch.no_grad():
+        with self._at(point, stats=stats, gradient="direct"), torch.no_grad():
             loss = self.objective.loss().item()
         self.solves = stats.forward_evaluations > 0
         return loss
 
     def loss(self, point: Tensor) -> float:
         try:
-            with self._at(point), torch.no_grad():
+            with self._at(point, gradient="direct"), torch.no_grad():
                 return self.objective.loss().item()
         except SolveError:
             return math.inf
 
-    def gradient(self, point: Tensor, **integrator: Any) -> Tensor:
-        with self._at(point, **integrator):
+    def gradient(self, point: Tensor, **changes: Any) -> Tensor:
+        with self._at(point, **changes):
             return self.backward(self.objective.loss()).cpu().double()
 
     def exact(self, point: Tensor, mode: str) -> Tensor:
@@ -83,13 +83,13 @@ class FlatLoss:
         return flatten(torch.autograd.grad(loss, self.weights, materialize_grads=True))
 
     @contextmanager
-    def _at(self, point: Tensor, **integrator: Any) -> Iterator[None]:
+    def _at(self, point: Tensor, **changes: Any) -> Iterator[None]:
         """Dropout and the like draw the same numbers each time."""
         assign(self.weights, point)
         if isinstance(self.solver, Replay):
             self.solver.rewind()
         before = torch.get_default_dtype()
-        using = self.integrator.using(solver=self.solver, **integrator) if self.integrator else nullcontext()
+        using = uncounted(self.integrator, solver=self.solver, **changes)
         with using, torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             torch.default_generator.manual_seed(0)
             if self.device.type == "cuda":

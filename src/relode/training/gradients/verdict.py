@@ -8,12 +8,13 @@ from relode.training.gradients.flat_loss import FlatLoss
 
 def verdict(first: Check, check: Check, taylor: Taylor, flat: FlatLoss, mode: str) -> str:
     """`first` is the check at the weights themselves, and `check` the one that decides."""
+    suspect = flat.objective.suspect
     if check.failure:
         return f"Failed: there is no gradient. {check.failure}"
     if not check.is_finite:
         return (
             "Failed: the gradient is not finite, although the loss is. Look for a root, a logarithm or a "
-            "division at zero in the field."
+            f"division at zero in {suspect}."
         )
     sentences = [_finding(check, flat, mode)]
     if not check.passed and not check.is_inconclusive and taylor.order > 1.5:
@@ -37,24 +38,24 @@ def verdict(first: Check, check: Check, taylor: Taylor, flat: FlatLoss, mode: st
 
 
 def _finding(check: Check, flat: FlatLoss, mode: str) -> str:
-    error = check.error(check.tested)
+    error, suspect = check.error(check.tested), flat.objective.suspect
     if wrong := check.wrong:
         named = ", ".join(f"{x.name} (by about {_share(x.error, x.truth)})" for x in wrong[:3])
         more = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
         return (
             f"Failed: backpropagation itself disagrees with finite differences of the loss, in {named}{more}. "
-            "Every gradient mode inherits this. Look in the field for a wrong custom backward, or for .detach(), "
+            f"Every gradient mode inherits this. Look in {suspect} for a wrong custom backward, or for .detach(), "
             ".item() or no_grad."
         )
     if check.unclear and check.rounds:
         return (
-            "Inconclusive: the field computes with fewer digits than float64, too few for finite differences. "
+            f"Inconclusive: {suspect} computes with fewer digits than float64, too few for finite differences. "
             "Let it follow its input's dtype, without .float()."
         )
     if check.unclear:
         return (
             f"Inconclusive: the loss is too noisy or too flat for finite differences to judge the gradient of "
-            f"{check.unclear[0].name}. Look for rounding or randomness in the field, or for saturated units."
+            f"{check.unclear[0].name}. Look for rounding or randomness in {suspect}, or for saturated units."
         )
     if check.passed and mode == "direct" and not error:
         return "Passed: finite differences confirm backpropagation in every tensor."

@@ -11,9 +11,10 @@ from relode.data.samples import digest
 from relode.errors import InputError, SolveError
 from relode.figures import trajectories
 from relode.figures.style import Figures
+from relode.keys import Flat
 from relode.models.base import Model
-from relode.models.fields import default_nodes, field_spec
-from relode.models.integrators import chosen_integrator
+from relode.models.fields import default_nodes, field_settings, field_spec
+from relode.models.integrators import chosen_integrator, integrator_settings
 from relode.models.options import NetworkOptions, OdeOptions
 from relode.models.refinement import Metrics, refined
 from relode.models.trajectory import Observed, Trajectory
@@ -33,7 +34,10 @@ MOST_POINTS, LATEST_END = 2000, 100
 VALIDATION_SIZE = 0.9
 PIECES = 4  # of a control that is asked for without its nodes
 STEPS = {"gauss_newton": 600, "lbfgs": 1000}
-FIRST_ORDER_STEPS, SLOW_STEPS = 2000, 300
+FIRST_ORDER_STEPS = 2000
+ADAM_RATE, SGD_RATE = 0.05, 0.001
+# The mean squared error that is enough: for a span that only starts the next, and for the whole.
+EARLY_GOAL, GOAL = 1e-5, 1e-7
 
 
 class CubicTask(Task):
@@ -67,24 +71,32 @@ class CubicTask(Task):
         defaults: dict[str, Any] = {"hidden": [50], "power": 3} if self.ode.field.kind == "mlp" else {}
         if control := self.ode.field.control:
             defaults["nodes"] = default_nodes(control, PIECES)
-        field = field_spec(self.ode.field, 2, horizon=self.times[-1].item(), **defaults)
-        model = Trajectory(field, integrator.spec, self.times.tolist(), ["u1", "u2"]).to(self.device)
+        self.field = field_spec(self.ode.field, 2, horizon=self.times[-1].item(), **defaults)
+        model = Trajectory(self.field, integrator.spec, self.times.tolist(), ["u1", "u2"]).to(self.device)
         model.integrator = integrator
         return model
 
+    def optimizer(self) -> str:
+        return self.training.choose_optimizer("gauss_newton")
+
     def stages(self) -> Stages:
-        optimizer, is_slow = self.training.choose_optimizer("gauss_newton"), self.ode.is_slow
-        steps = SLOW_STEPS if is_slow else STEPS.get(optimizer, FIRST_ORDER_STEPS)
+        optimizer = self.optimizer()
+        steps = STEPS.get(optimizer, FIRST_ORDER_STEPS)
         for left in reversed(range(self.stage_count)):
             count = max(round((len(self.times) - 1) / GROWTH**left), 1)
-            stage = Stage(
-                f"to t = {self.times[count]:.3g}", self.fit(count), optimizer, steps // (3 if left else 1)
+            yield Stage(
+                name=f"to t = {self.times[count]:.3g}",
+                objective=self.fit(count),
+                optimizer=optimizer,
+                steps=steps // 3 if left else steps,
+                lr=SGD_RATE if optimizer == "sgd" else ADAM_RATE,
+                goal=EARLY_GOAL if left else GOAL,
             )
-            stage.lr, stage.goal = (
-                0.001 if optimizer == "sgd" else 0.1 if is_slow else 0.05,
-                1e-5 if left else 1e-7,
-            )
-            yield stage
+
+    def settings(self) -> Flat:
+        assert self.model.integrator is not None
+        penalties = {"model.decay": 0.0, "model.smoothness": 0.0}
+        return integrator_settings(self.model.integrator) | field_settings(self.field) | penalties
 
     def objective(self) -> Fit:
         return self.fit(len(self.times) - 1)

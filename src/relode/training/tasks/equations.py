@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from relode.figures.style import Figures
+from relode.keys import Flat
 from relode.models.base import Model
 from relode.models.refinement import Metrics
 from relode.optim.objective import Objective
@@ -26,6 +27,15 @@ class EquationTask(Task):
 
     def stages(self) -> Stages:
         return self.fitter.stages()
+
+    def optimizer(self) -> str:
+        return "gauss_newton"
+
+    def settings(self) -> Flat:
+        return self.fitter.settings()
+
+    def what_changed(self, spec: dict[str, Any]) -> str:
+        return "The data" if spec.get("text") == self.fitter.model.text else "The equations"
 
     def objective(self) -> Objective:
         return self.fitter.objective()

@@ -1,7 +1,5 @@
 """What hand-set and trained ReLU nets share: the function to approximate, its scores and its figures."""
 
-import pkgutil
-
 import numpy as np
 import torch
 from torch import nn
@@ -11,6 +9,7 @@ from relode.data.samples import digest
 from relode.errors import InputError
 from relode.figures import relu
 from relode.figures.style import Figures
+from relode.keys import Flat
 from relode.models.refinement import Metrics
 from relode.models.relu import ReluNet
 from relode.optim.options import TrainingOptions
@@ -19,6 +18,7 @@ from relode.relu.measure import Measurement, errors_at, sample
 from relode.relu.options import ReluOptions
 from relode.relu.targets import Target, evaluate
 from relode.relu.tents import UNIT
+from relode.targets import import_name
 from relode.training.task import Task
 
 DRAWN_POINTS = 4096
@@ -35,6 +35,10 @@ class FunctionTask(Task):
         self.net, self.data, self.interval = net, data, checked_interval(data.interval or UNIT)
         self.target = _target(data)
         self.name = "polynomial" if data.coefficients else data.function or "square"
+
+    def settings(self) -> Flat:
+        is_square = self.name == "square"
+        return {"data.interval": list(self.interval), "data.function": "square" if is_square else None}
 
     def adopt(self, net: nn.Sequential) -> None:
         self.model = ReluNet.of(net, self.interval).to(self.device, self.dtype)
@@ -88,7 +92,7 @@ def _target(data: FunctionOptions) -> Target:
     if ":" not in name:
         return data.coefficients or name
     try:
-        function = pkgutil.resolve_name(name)
+        function = import_name(name)
     except Exception as error:
         raise InputError(
             f"Cannot import data.function={name}: {error}. Write MODULE:NAME, such as scipy.special:erf."

@@ -8,21 +8,21 @@ from torch import Tensor
 
 from relode import limits
 from relode.errors import InputError, RelodeError
+from relode.keys import Flat
 from relode.models.checkpoints import read_model
-from relode.models.fields import default_nodes, field_spec
-from relode.models.integrators import chosen_integrator
+from relode.models.fields import default_nodes, field_settings, field_spec
+from relode.models.integrators import chosen_integrator, integrator_settings
 from relode.models.options import NetworkOptions, OdeOptions
 from relode.models.predictors import ImagePredictor, ModulePredictor, Predictor, as_columns
 from relode.models.resnet import prolong
 from relode.ode.controls import Control
+from relode.ode.integrator import Integrator, uncounted
 from relode.ode.solvers import FixedStep, Stats
-from relode.optim.options import TrainingOptions
+from relode.optim.options import OWN_RATE, TrainingOptions
 
 # The default number of full-batch steps, and the relative progress in ten of them below which training stops.
 EFFORT = {"gauss_newton": (150, 1e-2), "lbfgs": (2000, 1e-4)}
 FIRST_ORDER_EFFORT = (2000, 0.0)
-# Adam's for a user's module: the top of the range that suits most networks, as the cosine lowers it.
-OWN_RATE = 3e-3
 # Without P = I, a deeper net hardly trains.
 CLASSICAL_LAYERS = 4
 INHERITED = ("hidden", "control", "damping", "linear", "power")
@@ -56,7 +56,7 @@ class Networks:
     ) -> None:
         self.options, self.ode, self.training, self.trust = options, ode, training, trust
         self.levels, self.is_own, self.stats = options.levels or 1, options.custom is not None, Stats()
-        self.is_ode = not self.is_own and options.skip is not False
+        self.is_ode = ode.solver.kind != "none" and options.skip is not False
         self.start_field: dict[str, Any] | None = None  # of the model in `options.start`
 
     def begin(
@@ -96,9 +96,8 @@ class Networks:
         ode, preset, (inputs, targets) = self.ode, self.preset, self.train
         if self.is_own:
             size: dict[str, Any] = {"size": list(inputs.shape[2:])} if self.kind is ImagePredictor else {}
-            return self.kind(network=self.options.custom or {}, solver=None, **self.spec, **size).to(
-                inputs.device
-            )
+            integrator = chosen_integrator(ode, steps=1) if self.is_ode else None
+            return self._predictor(self.options.custom or {}, integrator, **size)
         coarsening = 1 if level is None else 2 ** (self.levels - 1 - level)
         horizon = ode.field.horizon or preset.horizon
         # Every node gets a step of its own.
@@ -123,10 +122,26 @@ class Networks:
             )
         if layout and layout.get("classical") != network.get("classical"):
             raise InputError("solver.steps is a classical network's number of layers, and cannot change.")
-        model = self.kind(network=layout or network, solver=integrator.spec, **self.spec).to(inputs.device)
-        assert model.integrator is not None
-        vars(model.integrator).update(vars(integrator), stats=self.stats)
-        return model
+        return self._predictor(layout or network, integrator)
+
+    def settings(self, model: Predictor) -> Flat:
+        """Those of the finest level's `model`."""
+        used = integrator_settings(model.integrator) if model.integrator else {}
+        if self.is_own:
+            return used
+        widths, is_classical = model.layout["widths"], self.options.skip is False
+        used |= {"model.blocks": widths} if len(widths) > 1 else {"field.width": widths[0]}
+        used |= {"model.levels": self.levels, "model.skip": not is_classical}
+        field = field_settings(model.layout["fields"][0]) | {"field.horizon": model.layout["horizon"]}
+        return used | ({"field.activation": field["field.activation"]} if is_classical else field)
+
+    def _predictor(self, network: dict[str, Any], integrator: Integrator | None, **more: Any) -> Predictor:
+        model = self.kind(
+            network=network, solver=integrator.spec if integrator else None, **self.spec, **more
+        )
+        if model.integrator and integrator:
+            vars(model.integrator).update(vars(integrator), stats=self.stats)
+        return model.to(self.train[0].device)
 
     def _first_own(self) -> Predictor:
         """A first call, which also shapes lazy layers, shows whether the module suits the data."""
@@ -134,7 +149,7 @@ class Networks:
         model.learn_scaling(*self.train)
         name, shape = model.layout["_target_"], tuple(model.scaled(inputs).shape)
         try:
-            with torch.no_grad():
+            with torch.no_grad(), uncounted(model.integrator):
                 outputs = as_columns(model.network.eval()(model.scaled(inputs)))
         except RelodeError:
             raise
@@ -190,7 +205,7 @@ class Networks:
                 f"The run {run} had seed={config.get('seed')}, and so trained on rows that would now be "
                 "the test's. Use the same seed."
             )
-        if saved.integrator is None:
+        if saved.is_own or saved.integrator is None:
             raise InputError(f"The run {run} holds a model of your own, from which no ResNet can start.")
         layout, solver = saved.layout, saved.integrator.solver
         self.start_field = layout["fields"][0]

@@ -8,26 +8,26 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningDataModule, Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from relode import limits
 from relode.data.samples import Samples, digest
+from relode.data.sets import DataSet
 from relode.errors import InputError
 from relode.models.predictors import ImagePredictor, ModulePredictor, Predictor, TablePredictor, as_columns
 from relode.models.refinement import Metrics
 from relode.optim.fit import Fit
 from relode.optim.objective import Batch
+from relode.optim.options import LEAST_EPOCHS, LEAST_STEPS
 from relode.targets import build
-from relode.training.module import seed_all
+from relode.training.lightning import quietly, seed_all
 from relode.training.task import Predictions
 from relode.training.tasks.networks import Networks, Preset
 from relode.training.tasks.pictures import picture_preset
 from relode.training.tasks.supervised import SupervisedTask
 from relode.training.tasks.table import table_preset
-
-# By default: passes over the data, and more of them where those would be too few steps for Adam to settle.
-LEAST_EPOCHS, LEAST_STEPS = 10, 2000
 
 
 class OwnDataTask(SupervisedTask):
@@ -42,7 +42,8 @@ class OwnDataTask(SupervisedTask):
         self.name, self.loaders = spec["_target_"], dict[str, Any]()
         if not is_overridden("train_dataloader", module):
             raise InputError(f"The data module {self.name} needs a train_dataloader method.")
-        module.trainer = Trainer(accelerator="cpu", barebones=True)  # Its hooks may ask for one.
+        with quietly():  # Its hooks may ask for a Trainer.
+            module.trainer = Trainer(accelerator="cpu", logger=False, plugins=[LightningEnvironment()])
         module.prepare_data()
         self._set_up("fit", "train", "val")
         self._set_up("test", "test")
@@ -166,6 +167,5 @@ class OwnDataTask(SupervisedTask):
             )
         if kind is not ModulePredictor:
             self.networks.check_field(is_pictures=kind is ImagePredictor)
-        self.prepare(
-            kind, spec, train, None, replace(preset, batch_size=None, epochs=epochs, is_minibatch=True)
-        )
+        preset = replace(preset, batch_size=None, epochs=epochs, is_minibatch=True)
+        self.prepare(kind, DataSet(spec=spec, train=train), preset)

@@ -8,6 +8,7 @@ import torch
 from relode.data.images import read_images, shapes
 from relode.data.options import SampleOptions
 from relode.data.samples import Samples, held_out
+from relode.data.sets import DataSet
 from relode.errors import InputError
 from relode.figures import learning
 from relode.figures.style import Figures
@@ -23,34 +24,42 @@ TEST_SHAPES = 256
 PIXELS = 2e7
 
 
+def picture_set(data: SampleOptions, seed: int) -> DataSet:
+    rng = np.random.default_rng(seed)
+    if data.path:
+        images = read_images(data.path[0])
+        assert images.targets is not None
+        samples = Samples(images.pixels, images.targets)
+        is_test = held_out(images.targets, data.test_fraction or 0, rng)
+    else:
+        if (count := data.points or 0) > MOST_SHAPES:
+            raise InputError(f"data.points={count} is past the limit of {MOST_SHAPES:,} pictures.")
+        images, is_test = shapes(TEST_SHAPES + count, rng), np.arange(TEST_SHAPES + count) < TEST_SHAPES
+        assert images.targets is not None
+        samples = Samples(images.pixels, images.targets)
+        if data.task == "classification":
+            present = [(images.targets == index).any((1, 2)) for index in (1, 2)]
+            samples = Samples(images.pixels, present[0] + 2 * present[1] - 1)
+            images.classes = ["discs", "rectangles", "both"]
+    train, validation = samples.take(~is_test), None
+    if (aside := held_out(train.targets, data.validation_fraction or 0, rng)).any():
+        train, validation = train.take(~aside), train.take(aside)
+    return DataSet(
+        spec={"channels": images.pixels.shape[1], "targets": ["class"], "classes": images.classes},
+        train=train,
+        test=samples.take(is_test),
+        validation=validation,
+        is_split=bool(data.path),
+        notes=images.notes,
+        settings={} if data.path else {"data.task": "segmentation"},
+    )
+
+
 class PicturesTask(SupervisedTask):
     def __init__(self, networks: Networks, data: SampleOptions) -> None:
         super().__init__(networks, data.batch_size)
-        self.is_generated, rng = not data.path, np.random.default_rng(self.training.seed)
-        if data.path:
-            images = read_images(data.path[0])
-            assert images.targets is not None
-            samples, is_test = (
-                Samples(images.pixels, images.targets),
-                held_out(images.targets, data.test_fraction or 0, rng),
-            )
-        else:
-            if (count := data.points or 0) > MOST_SHAPES:
-                raise InputError(f"data.points={count} is past the limit of {MOST_SHAPES:,} pictures.")
-            images, is_test = shapes(TEST_SHAPES + count, rng), np.arange(TEST_SHAPES + count) < TEST_SHAPES
-            assert images.targets is not None
-            samples = Samples(images.pixels, images.targets)
-            if data.task == "classification":
-                present = [(images.targets == index).any((1, 2)) for index in (1, 2)]
-                samples = Samples(images.pixels, present[0] + 2 * present[1] - 1)
-                images.classes = ["discs", "rectangles", "both"]
-        self.notes += images.notes
-        spec = {"channels": images.pixels.shape[1], "targets": ["class"], "classes": images.classes}
-        train, validation = samples.take(~is_test), None
-        if (aside := held_out(train.targets, data.validation_fraction or 0, rng)).any():
-            train, validation = train.take(~aside), train.take(aside)
-        test, preset = samples.take(is_test), picture_preset(train)
-        self.prepare(ImagePredictor, spec, train, test, preset, validation, is_split=not self.is_generated)
+        self.is_generated, pictures = not data.path, picture_set(data, self.training.seed)
+        self.prepare(ImagePredictor, pictures, picture_preset(pictures.train))
 
     def score(self) -> Metrics:
         metrics = super().score()

@@ -8,17 +8,20 @@ import torch
 from relode.data import generated
 from relode.data.options import SampleOptions
 from relode.data.samples import Samples
+from relode.data.sets import DataSet
 from relode.errors import SolveError
 from relode.figures import flows
 from relode.figures.style import Figures
+from relode.keys import Flat
 from relode.models.predictors import TablePredictor
 from relode.models.resnet import Flow, ResNet
 from relode.relu.checks import checked_interval
 from relode.relu.targets import evaluate
+from relode.relu.tents import UNIT
 from relode.training.tasks.networks import Networks, Preset
 from relode.training.tasks.supervised import SupervisedTask
 
-TEST_POINTS, VALIDATION_POINTS, DRAWN_POINTS, GRID = 4000, 2000, 2000, 160
+USUAL_POINTS, TEST_POINTS, VALIDATION_POINTS, DRAWN_POINTS, GRID = 1000, 4000, 2000, 2000, 160
 PRESETS = {
     "circle": Preset((3,), steps=64, horizon=2.0, decay=1e-4, effort=(150, 0.04)),
     "peaks": Preset((6,), steps=256, horizon=2.5, decay=3e-5, pieces=4, effort=(300, 0.02)),
@@ -27,33 +30,39 @@ PRESETS = {
 }
 
 
+def points_set(data: SampleOptions, seed: int) -> DataSet:
+    def graph(count: int, rng: np.random.Generator) -> Samples:
+        points = rng.uniform(*checked_interval(data.interval or UNIT), (count, 1))
+        return Samples(points, evaluate(data.coefficients or data.function or "square", points))
+
+    count, streams, classes = data.points or USUAL_POINTS, np.random.default_rng(seed).spawn(3), None
+    if data.kind == "swiss_roll":
+        along, classes = np.linspace(0, 1, count), ["inner", "outer"]
+        parts = along[::2], along[1::2], streams[2].random(VALIDATION_POINTS // 2)
+        train, test, validation = map(generated.swiss_roll, parts)
+    else:
+        draw = {"circle": generated.circle, "peaks": generated.peaks_bands}.get(data.kind, graph)
+        draw = generated.peaks_values if data.task == "regression" else draw
+        train, test, validation = map(draw, (count, TEST_POINTS, VALIDATION_POINTS), streams)
+        if train.targets.ndim == 1:
+            bands = [f"band {index + 1}" for index in range(generated.PEAKS_BANDS)]
+            classes = ["inner", "outer"] if data.kind == "circle" else bands
+    inputs = ["x", "y"][: train.inputs.shape[1]]
+    spec = {"inputs": inputs, "categories": [None] * len(inputs), "gaps": [], "dates": []}
+    spec |= {"targets": ["class" if classes else "value"], "classes": classes}
+    settings: Flat = {"data.points": count}
+    if data.kind == "peaks":
+        settings["data.task"] = "classification"
+    if data.kind == "function":
+        settings |= {"data.interval": list(UNIT), "data.function": None if data.coefficients else "square"}
+    return DataSet(spec=spec, train=train, test=test, validation=validation, settings=settings)
+
+
 class PointsTask(SupervisedTask):
     def __init__(self, networks: Networks, data: SampleOptions) -> None:
         super().__init__(networks, data.batch_size)
-        self.data, classes = data, None
-        count, streams = data.points or 1000, np.random.default_rng(self.training.seed).spawn(3)
-        if data.kind == "swiss_roll":
-            along, classes = np.linspace(0, 1, count), ["inner", "outer"]
-            parts = along[::2], along[1::2], streams[2].random(VALIDATION_POINTS // 2)
-            train, test, validation = map(generated.swiss_roll, parts)
-        else:
-            draw = {"circle": generated.circle, "peaks": generated.peaks_bands}.get(data.kind, self._graph)
-            draw = generated.peaks_values if data.task == "regression" else draw
-            train, test, validation = map(draw, (count, TEST_POINTS, VALIDATION_POINTS), streams)
-            if train.targets.ndim == 1:
-                bands = [f"band {index + 1}" for index in range(generated.PEAKS_BANDS)]
-                classes = ["inner", "outer"] if data.kind == "circle" else bands
-        inputs = ["x", "y"][: train.inputs.shape[1]]
-        spec = {"inputs": inputs, "categories": [None] * len(inputs), "gaps": [], "dates": []}
-        spec |= {"targets": ["class" if classes else "value"], "classes": classes}
-        self.prepare(
-            TablePredictor, spec, train, test, PRESETS[data.kind if classes else "values"], validation
-        )
-
-    def _graph(self, count: int, rng: np.random.Generator) -> Samples:
-        data = self.data
-        points = rng.uniform(*checked_interval(data.interval or (0, 1)), (count, 1))
-        return Samples(points, evaluate(data.coefficients or data.function or "square", points))
+        points = points_set(data, self.training.seed)
+        self.prepare(TablePredictor, points, PRESETS[data.kind if points.spec["classes"] else "values"])
 
     def drawn(self) -> tuple[np.ndarray, np.ndarray, list[str]]:
         """The training points that figures show, their labels, and the classes."""

@@ -1,6 +1,7 @@
 """data=series: the fitter of `relode.fit`, run by the Trainer."""
 
 from relode.figures.style import Figures
+from relode.keys import Flat
 from relode.models.base import Model
 from relode.models.refinement import Metrics
 from relode.optim.objective import Objective
@@ -21,6 +22,12 @@ class SeriesTask(Task):
 
     def stages(self) -> Stages:
         return self.fitter.stages()
+
+    def optimizer(self) -> str:
+        return self.fitter.optimizer
+
+    def settings(self) -> Flat:
+        return self.fitter.settings()
 
     def objective(self) -> Objective:
         return self.fitter.objective()

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relode.data.samples import Samples, digest
+from relode.data.sets import DataSet
 from relode.figures import learning
 from relode.figures.style import Figures
+from relode.keys import Flat
 from relode.models.base import Model
 from relode.models.predictors import Predictor
 from relode.models.refinement import Metrics, refined
@@ -19,14 +20,15 @@ from relode.optim.fit import Fit
 from relode.optim.objective import Batch, trainable
 from relode.optim.penalty import Penalty
 from relode.optim.stage import Stage, Stages
+from relode.training.ddp import check_independent
 from relode.training.scores import confusion, scores
 from relode.training.task import Predictions, Task, joined
 from relode.training.tasks.networks import EFFORT, FIRST_ORDER_EFFORT, Networks, Preset
 from relode.training.tasks.resnet_figures import inside
 
-MOST_SLOW_STEPS = 200  # with adaptive steps or the adjoint, which take many more evaluations
 # Of the targets' deviation: a finer solver that changes the error by less has changed nothing.
 NEGLIGIBLE = 0.01
+TRIAL_SAMPLES = 8  # on which a user's module is tried for whether they affect one another
 
 
 class SupervisedTask(Task):
@@ -37,30 +39,18 @@ class SupervisedTask(Task):
     def __init__(self, networks: Networks, batch_size: int | None = None) -> None:
         super().__init__(networks.training)
         self.networks, self.batch_size, self.stage_count = networks, batch_size, networks.levels
-        self.held_out: dict[
-            str, list[Tensor]
-        ] = {}  # the samples of "val" and "test", which training never sees
+        self.held_out: dict[str, list[Tensor]] = {}  # "val" and "test", which training never sees
 
-    def prepare(
-        self,
-        kind: type[Predictor],
-        spec: dict[str, Any],
-        train: Samples,
-        test: Samples | None,
-        preset: Preset,
-        validation: Samples | None = None,
-        is_split: bool = False,
-    ) -> None:
-        """`spec` is the predictor's, without its network and solver. If `is_split`, the seed chose the test rows."""
-        if test is not None:
-            self.data_hash = digest([*train, *test])
-        self.train = [self.tensor(values) for values in train]
-        for part, samples in {"val": validation, "test": test}.items():
+    def prepare(self, kind: type[Predictor], data: DataSet, preset: Preset) -> None:
+        self.notes += data.notes
+        self.data_hash, self.data_settings = data.digest(), data.settings
+        self.train = [self.tensor(values) for values in data.train]
+        for part, samples in {"val": data.validation, "test": data.test}.items():
             if samples is not None and len(samples.inputs):
                 self.held_out[part] = [self.tensor(values) for values in samples]
         self.batch_size = self.batch_size or preset.batch_size
         self.validates = self.validates or "val" in self.held_out
-        self.model = self.networks.begin(kind, spec, self.train, preset, self.batch_size, is_split)
+        self.model = self.networks.begin(kind, data.spec, self.train, preset, self.batch_size, data.is_split)
         self.preset, chosen = self.networks.preset, self.networks.options
         self.decay = self.preset.decay if chosen.decay is None else chosen.decay
         self.smoothness = self.preset.smoothness if chosen.smoothness is None else chosen.smoothness
@@ -80,15 +70,27 @@ class SupervisedTask(Task):
                 stage.steps = max(stage.steps >> level, stage.steps // 10, 1)
             yield stage
 
+    def optimizer(self) -> str:
+        finest = self.networks.build() if self.networks.levels > 1 else self.model
+        return self._optimizer_for(self.fit(finest, self.decay))
+
+    def settings(self) -> Flat:
+        penalties = {"model.decay": self.decay, "model.smoothness": self.smoothness}
+        data = {"data.batch_size": self.batch_size or len(self.train[0])}
+        return self.networks.settings(self.model) | penalties | data | self.data_settings
+
+    def check_shareable(self) -> None:
+        if self.networks.is_own or self.networks.ode.field.custom:
+            inputs = self.train[0][:: max(len(self.train[0]) // TRIAL_SAMPLES, 1)][:TRIAL_SAMPLES]
+            check_independent(self.model.network, self.model.scaled(inputs), self.model.integrator)
+
     def stage(self, name: str, objective: Fit) -> Stage:
-        optimizer = self.training.choose_optimizer(self._quickest(objective), "lbfgs")
+        optimizer = self._optimizer_for(objective)
         steps, tolerance = (
             self.preset.effort if optimizer == "gauss_newton" else EFFORT.get(optimizer, FIRST_ORDER_EFFORT)
         )
         if objective.batches > 1 or self.preset.is_minibatch:
             steps = self.preset.epochs * objective.batches
-        elif self.networks.ode.is_slow:
-            steps = min(steps, MOST_SLOW_STEPS)
         return Stage(name, objective, optimizer, steps, self.preset.lr, tolerance=tolerance, goal=1e-14)
 
     def objective(self) -> Fit:
@@ -140,6 +142,8 @@ class SupervisedTask(Task):
             self._penalty(self.model, self.decay).value()
         )
         metrics: Metrics = {"train/loss": loss}
+        if self.model.is_own and self.model.integrator and self.model.integrator.backend_used:
+            metrics["backend"] = self.model.integrator.backend_used
         for part, predictions in found.items():
             metrics |= scores(part, *predictions)
         targets = found[shown][1]
@@ -198,6 +202,9 @@ class SupervisedTask(Task):
         known, classes = self.found["train"][1], self.model.classes
         answer = torch.bincount(known, minlength=len(classes)) if classes else known.mean(0)
         return answer.expand(count, *answer.shape)
+
+    def _optimizer_for(self, objective: Fit) -> str:
+        return self.training.choose_optimizer(self._quickest(objective), otherwise="lbfgs")
 
     def _quickest(self, objective: Fit) -> str:
         # A line search needs the exact gradient of the loss that it sees, which dropout and the like would spoil.

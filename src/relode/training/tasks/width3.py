@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from relode import limits
 from relode.data.options import FunctionOptions
 from relode.figures.style import Figures
+from relode.keys import Flat
 from relode.models.base import Model
 from relode.models.refinement import Metrics
 from relode.models.relu import ReluNet
@@ -146,6 +147,12 @@ class Width3Task(FunctionTask):
         self.identify_target()
         self.stage_count = self.net_fit.stage_count
         self.adopt(self.net_fit.in_own_units())
+
+    def optimizer(self) -> str:
+        return self.net_fit.optimizer
+
+    def settings(self) -> Flat:
+        return super().settings() | {"model.init": self.net_fit.init, "data.points": len(self.net_fit.inputs)}
 
     def stages(self) -> Stages:
         error = yield from self.net_fit.stages()

@@ -1,0 +1,1 @@
+"""A user's LightningModule, trained as it is by a plain Trainer."""

@@ -1,0 +1,169 @@
+"""A LightningModule's checkpoints: Lightning's own with relode's keys added, and the place to resume at."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+from torch import distributed
+
+from relode.errors import InputError, SolveError
+from relode.folder import LAST
+from relode.models.checkpoints import describe, read_checkpoint, write_checkpoint
+from relode.models.own import SelfTraining
+from relode.training import internals
+from relode.training.callbacks.saving import SavingPace
+from relode.training.checkpoint_io import GuardedCheckpointIO
+from relode.training.logbook import Logbook
+from relode.training.plain.hooks import seed_stream
+from relode.training.plain.watching import has_finite_weights
+from relode.training.signals import Signals
+from relode.training.snapshot import random_state, set_random_state
+
+# How long a save waits for the next epoch. There it loses nothing that a module gathers over an epoch.
+SECONDS_FOR_THE_EPOCH = 3.0
+LIMITS = ("max_steps", "max_epochs", "max_time")
+
+
+class ModuleCheckpointIO(GuardedCheckpointIO):
+    """What it writes opens with `relode.load`. What it loads is the run's `saved` state, which has been checked."""
+
+    def __init__(self, run: Path, model: SelfTraining, config: dict[str, Any], saved: dict[str, Any]) -> None:
+        super().__init__(run)
+        self.model, self.config, self.saved = model, config, saved
+
+    def described(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+            checkpoint[key] = _plain_entries(checkpoint[key])
+        checkpoint.pop("hparams_type", None)
+        return checkpoint | describe(self.model, self.config, checkpoint["state_dict"])
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        super().save_checkpoint(self.described(checkpoint), path)
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        """`Resuming` restores the loops, since Lightning would repeat an epoch's first batches and skip its hooks."""
+        if Path(path).resolve() != (self.run / LAST):
+            return read_checkpoint(Path(path), trust=False)
+        return {key: value for key, value in self.saved.items() if key != "loops"}
+
+
+def _plain_entries(arguments: dict[str, Any]) -> dict[str, Any]:
+    """`save_hyperparameters` also keeps objects, such as the integrator. The run's config rebuilds those."""
+    plain = {}
+    for name, value in arguments.items():
+        with suppress(TypeError, ValueError):
+            plain[name] = json.loads(json.dumps(value))
+    return plain
+
+
+class Resuming(Callback):
+    """Saves to `path` now and then and at a signal, which it then raises; and goes on from the `saved` state.
+
+    Each epoch's random numbers follow from the seed. To go on within one, its first batches are therefore loaded
+    again, and then the generators are put where they were. It must be the first callback.
+    """
+
+    def __init__(
+        self,
+        *,
+        path: Path | None,
+        io: ModuleCheckpointIO,
+        logbook: Logbook,
+        signals: Signals,
+        seed: int,
+        hash_data: Callable[[Trainer], str],
+    ) -> None:
+        self.path, self.io, self.logbook, self.signals, self.seed = path, io, logbook, signals, seed
+        self.saved, self.hash_data, self.data_hash = io.saved, hash_data, io.saved.get("data_hash")
+        self.pace, self.has_trained = SavingPace(), False
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.data_hash = self.hash_data(trainer)
+        internals.before_each_fetch(trainer, lambda: self._before_fetch(trainer))
+        if not self.saved:
+            return
+        if self.saved["data_hash"] != self.data_hash:
+            raise InputError(
+                f"The data have changed since {LAST} was written. Restore them, or start a new run."
+            )
+        place = self.saved["place"]
+        counts = internals.Counters(**place["counters"])
+        if 0 <= trainer.max_steps < counts.steps and not place["was_stopped"] and self._has_new_limits():
+            raise InputError(f"The run has taken {counts.steps} steps already. Raise trainer.max_steps.")
+        internals.set_counters(trainer, counts)
+        trainer.should_stop = place["was_stopped"] and not self._has_new_limits()
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        if self.has_trained:
+            self._save_if_due(trainer, batches=0, patience=0.0)
+        seed_stream(self.seed, "epoch", trainer.current_epoch, trainer.global_rank)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if not self.has_trained:
+            return
+        if trainer.is_last_batch or internals.batches_in_epoch(trainer) >= trainer.num_training_batches:
+            self._save(trainer, trainer.current_epoch, batches=0)
+        else:
+            self._save(trainer, trainer.current_epoch - 1, internals.batches_in_epoch(trainer))
+
+    def _before_fetch(self, trainer: Trainer) -> None:
+        batches = internals.batches_in_epoch(trainer)
+        if not self.has_trained and self.saved and self.saved["place"]["batches"]:
+            self._go_on_within_the_epoch(trainer)
+        elif batches and batches % trainer.accumulate_grad_batches == 0:
+            self._save_if_due(trainer, batches, patience=SECONDS_FOR_THE_EPOCH)
+        self.has_trained = True
+
+    def _go_on_within_the_epoch(self, trainer: Trainer) -> None:
+        """The hooks of the epoch's start have run a second time, so what they may have changed is restored again."""
+        saved = self.saved
+        internals.skip_batches(trainer, saved["place"]["batches"])
+        trainer.strategy.load_model_state_dict(saved, strict=trainer.lightning_module.strict_loading)
+        trainer.strategy.load_optimizer_state_dict(saved)
+        for config, state in zip(trainer.lr_scheduler_configs, saved["lr_schedulers"], strict=True):
+            config.scheduler.load_state_dict(state)
+        set_random_state(saved["place"]["random"][trainer.global_rank])
+
+    def _save_if_due(self, trainer: Trainer, batches: int, patience: float) -> None:
+        """A save that is due, or that a signal asks for, waits for `patience` seconds."""
+        is_due, number = max(self.pace.overdue, self.signals.waited) >= patience, self.signals.received or 0
+        if trainer.world_size > 1:  # All ranks save and stop together.
+            votes = torch.tensor([is_due, number], device=trainer.strategy.root_device)
+            distributed.all_reduce(votes, distributed.ReduceOp.MAX)
+            is_due, number = votes.tolist()
+        if is_due:
+            with self.pace.saving():
+                self._save(trainer, trainer.current_epoch, batches)
+            self.signals.received = number or self.signals.received
+            if number:
+                self.signals.check()
+
+    def _save(self, trainer: Trainer, epochs: int, batches: int) -> None:
+        """After that many whole `epochs`, and `batches` of the next."""
+        if not has_finite_weights(trainer.lightning_module):
+            raise SolveError("The gradient or the new weights are not finite.")
+        if self.path is None:
+            return
+        random: list[Any] = [random_state()] * trainer.world_size
+        if trainer.world_size > 1:
+            distributed.all_gather_object(random, random[0])
+        place = {
+            "counters": internals.counters(trainer)._replace(epochs=epochs)._asdict(),
+            "batches": batches,
+            "random": random if batches else [],
+            "was_stopped": trainer.should_stop,
+        }
+        self.logbook.collect(trainer)
+        checkpoint = self.io.described(internals.checkpoint_of(trainer, weights_only=False))
+        checkpoint |= {"place": place, "logbook": self.logbook.state()}
+        checkpoint |= {"data_hash": self.data_hash, "threads": torch.get_num_threads()}
+        if trainer.is_global_zero:
+            write_checkpoint(self.path, checkpoint)
+
+    def _has_new_limits(self) -> bool:
+        before, now = (config.get("trainer", {}) for config in (self.saved["config"], self.io.config))
+        return any(before.get(key) != now.get(key) for key in LIMITS)

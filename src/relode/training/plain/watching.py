@@ -1,0 +1,83 @@
+"""What a user's training takes, and whether it is still sound."""
+
+from typing import Any
+
+from pytorch_lightning import Callback
+from torch import Tensor
+
+from relode.errors import SolveError
+from relode.ode.integrator import Integrator
+from relode.timing import working_seconds
+from relode.training.internals import counters
+from relode.training.lightning import usual_log_gap
+from relode.training.logbook import Spent
+
+
+class Meter(Callback):
+    """Counts the seconds of training, and the evaluations within its batches, which leaves out validation's."""
+
+    def __init__(self, integrator: Integrator | None, log_gap: int | None) -> None:
+        self.integrator, self.log_gap = integrator, log_gap
+        self.seconds, self.forward, self.backward = 0.0, 0, 0
+        self.validated_step: int | None = None  # of the latest validation
+        self._began: float | None = None
+
+    def spent(self) -> Spent:
+        running = 0.0 if self._began is None else working_seconds() - self._began
+        return Spent(seconds=self.seconds + running, evaluations=self.forward + self.backward)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ("forward", "backward", "validated_step")}
+        return state | {
+            "seconds": self.spent().seconds,
+            "paths": dict(self.integrator.paths) if self.integrator else {},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seconds, self.forward, self.backward = state["seconds"], state["forward"], state["backward"]
+        self.validated_step = state["validated_step"]
+        if self.integrator:
+            self.integrator.paths |= state["paths"]
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._began, steps = working_seconds(), trainer.estimated_stepping_batches
+        trainer.log_every_n_steps = self.log_gap or (
+            usual_log_gap(steps) if steps > 0 else trainer.log_every_n_steps
+        )
+
+    def on_train_end(self, *_: Any) -> None:
+        self.seconds, self._began = self.spent().seconds, None
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self.validated_step = trainer.global_step
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._before = self._counts()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        forward, backward = (now - before for now, before in zip(self._counts(), self._before, strict=True))
+        self.forward, self.backward = self.forward + forward, self.backward + backward
+        step = counters(trainer).stepped_batches
+        if self.integrator and (step + 1) % trainer.log_every_n_steps == 0:
+            for logger in trainer.loggers:
+                logger.log_metrics(
+                    {"step/forward_evaluations": forward, "step/backward_evaluations": backward}, step
+                )
+
+    def _counts(self) -> tuple[int, int]:
+        if self.integrator is None:
+            return 0, 0
+        return self.integrator.stats.forward_evaluations, self.integrator.stats.backward_evaluations
+
+
+class FiniteLoss(Callback):
+    """Lightning would train on with a NaN, and call the run finished."""
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
+        if not loss.isfinite().all():
+            raise SolveError("The loss is not finite.")
+
+
+def has_finite_weights(module: Any) -> bool:
+    return all(weight.isfinite().all() for weight in module.parameters())
