@@ -86,7 +86,7 @@ hydra:
     chdir: false
   help:
     template: |
-      relode: networks whose depth is a computation.
+      relode: experiments on neural ODEs, and fits of ODEs to measurements.
 
         relode                                          classify the circle with a ResNet
         relode solver=dopri5 gradient=adjoint           the same, by the adjoint equation
@@ -97,6 +97,7 @@ hydra:
         relode action=predict run=RUN_DIR input=FILE output=FILE
         relode action=gradcheck | action=export | action=report | resume=RUN_DIR
         relode -m solver=euler,rk4 seed=0,1,2           a sweep
+        relode --config-dir own model=mine              your own LightningModule
 
       Choose with GROUP=OPTION:
 

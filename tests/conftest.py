@@ -17,6 +17,7 @@ from PIL import Image
 
 from relode.cli import main
 from relode.cli.actions import train
+from relode.models import checkpoints
 from relode.optim.stage_run import StageRun
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -37,6 +38,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def trusted_pytorch(monkeypatch):
+    """With the oldest PyTorch, too, the tests open their own checkpoints without asking for trust."""
+    if not checkpoints.reads_safely():
+        monkeypatch.setattr(checkpoints, "SAFE_PYTORCH", "2.6")
 
 
 @pytest.fixture(autouse=True)

@@ -89,6 +89,34 @@ def test_lightning_goes_on_from_a_place_and_takes_its_least_steps(tmp_path):
     assert module.seen == [(2, 1, 7), (2, 2, 8), (3, 0, 9)]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_lets_an_epochs_first_batches_be_skipped(tmp_path):
+    class Skipping(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = nn.Parameter(torch.ones(())), []
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+        def on_train_start(self):
+            of_lightning.set_counters(self.trainer, of_lightning.Counters(1, 5, 5, 5))
+            of_lightning.set_max_epochs(self.trainer, 2)
+            of_lightning.before_each_fetch(self.trainer, lambda: of_lightning.skip_batches(self.trainer, 2))
+
+        def training_step(self, batch, index):
+            self.seen.append((batch, index, self.global_step))
+            return self.weight * batch
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    (trainer := Trainer(accelerator="cpu", max_epochs=9, **quiet)).fit(module := Skipping(), [1.0, 2.0, 3.0])
+    assert module.seen == [(3.0, 2, 5)]
+    assert (of_lightning.counters(trainer), of_lightning.batches_in_epoch(trainer)) == ((2, 6, 6, 6), 3)
+    assert of_lightning.checkpoint_of(trainer, weights_only=False)["global_step"] == 6
+    of_lightning.set_root_folder(trainer, tmp_path)
+    assert trainer.default_root_dir == str(tmp_path)
+
+
 def test_pytorch_tells_old_tensors_from_new():
     leaf = torch.ones(2, requires_grad=True)
     old, mark, new = 2 * leaf, of_torch.next_node_number(), 3 * leaf

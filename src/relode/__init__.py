@@ -1,4 +1,4 @@
-"""Networks whose depth is a computation: constructed ReLU nets, and ResNets as ODEs.
+"""An experiment framework for neural ODEs, with fast solvers, tested gradients, and fits of ODEs to measurements.
 
 The names in `__all__` are the public interface. Each is imported on first use, so that the command can
 answer `--help` without loading PyTorch.

@@ -95,7 +95,7 @@ def test_no_output_takes_the_place_of_a_runs_file(run, refusal, table, name):
 
 def test_an_old_pytorch_opens_no_checkpoint_without_trust(run, refusal, monkeypatch):
     folder = run(*SMALL, "trainer.max_steps=1").folder
-    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
+    monkeypatch.setattr(torch, "__version__", "2.5.1+cpu")
     with pytest.raises(relode.InputError, match="may run code"):
         relode.load(folder)
     assert "trust=true" in refusal(f"resume={folder}", "trainer.max_steps=2")

@@ -179,6 +179,7 @@ def test_the_curves_are_those_that_were_logged_and_are_drawn_as_vectors(run, und
     [
         ("a_b&c%", r"a\_b\&c\%"),
         (r"\input{x}", r"\textbackslash{}input\{x\}"),
+        ("λΔ", r"$\lambda$$\Delta$"),
         ("[1]$#", r"{[}1{]}\$\#"),
         ("^^M~--", r"\textasciicircum{}\textasciicircum{}M\textasciitilde{}-{}-"),
     ],

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from relode.figures.style import COLOURS, colour, legend, plain
 
@@ -48,7 +49,9 @@ def scores(tasks: Sequence[Scores]) -> Figure:
             if _spans_decades(np.array(values)):
                 panel.set_xscale("log")
             else:
-                panel.locator_params(axis="x", nbins=4)
+                panel.locator_params(axis="x", nbins=3)
+                if max(values, default=0) >= 1000:
+                    panel.xaxis.set_major_formatter(EngFormatter(sep=""))
             panel.set_xlabel(plain(metric))
             panel.grid(alpha=0.3)
         axes[0].set_yticks(range(len(task.settings)), [plain(setting) for setting in task.settings])

@@ -1,7 +1,7 @@
 """A summary as booktabs tables, for `\\input` into a paper."""
 
 import re
-from itertools import pairwise
+import unicodedata
 
 from relode.cli.reporting.rows import INAPPLICABLE, Row
 from relode.cli.reporting.summary import Summary, mean_and_spread
@@ -20,8 +20,8 @@ ESCAPES = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
     "]": "{]}",
     "*": "{*}",
     "`": r"\textasciigrave{}",
-    INAPPLICABLE: "--",
 }
+GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
 
 
 def booktabs(summary: Summary) -> str:
@@ -52,11 +52,16 @@ def _line(cells: list[str]) -> str:
 
 def _text(name: str) -> str:
     """Two hyphens would become a dash."""
-    letters = (
-        "-{}" if letter == "-" and after == "-" else ESCAPES.get(letter, letter)
-        for letter, after in pairwise(printable(name) + " ")
-    )
-    return "".join(letters)
+    return re.sub("-(?=-)", "-{}", "".join(map(_letter, printable(name)))).replace(INAPPLICABLE, "--")
+
+
+def _letter(letter: str) -> str:
+    """pdfLaTeX has Greek letters only in formulas, and of the capitals only those that differ from Latin ones."""
+    found = re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", unicodedata.name(letter, ""))
+    if not found or letter not in GREEK:
+        return ESCAPES.get(letter, letter)
+    name = found[2].lower().replace("lamda", "lambda")
+    return f"$\\{name.capitalize() if found[1] == 'CAPITAL' else name}$"
 
 
 def _number(row: Row, metric: str, is_bold: bool) -> str:
