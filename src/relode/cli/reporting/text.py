@@ -28,7 +28,7 @@ def show_summary(summary: Summary) -> None:
 
 def row_columns(summary: Summary) -> dict[str, list[Any]]:
     order = {run.name: number for number, run in enumerate(summary.runs)}
-    pairs = [(part.task, row) for part in summary.parts for row in part.rows]
+    pairs = [(part.task, Row(row.runs, summary.typed)) for part in summary.parts for row in part.rows]
     tasks, rows = zip(*sorted(pairs, key=lambda pair: order[pair[1].runs[0].name]), strict=True)
     columns: dict[str, list[Any]] = {
         key: [" / ".join(row.setting(key)) for row in rows] for key in summary.varied
