@@ -35,8 +35,8 @@ from torch import nn
 from torchode.single_step_methods.runge_kutta import ButcherTableau, ExplicitRungeKutta
 
 import relode
-from relode.ode.jacobians import trajectory_jacobian
-from relode.ode.problem import make_scheme, read_times
+from relode.ode.arguments import make_scheme, read_times
+from relode.ode.derivatives.jacobians import trajectory_jacobian
 
 # The 3/8 rule, which is rk4 in relode and torchdiffeq. The other libraries take it as a tableau.
 FRACTIONS, ROWS, WEIGHTS = [1 / 3, 2 / 3, 1], [[1 / 3], [-1 / 3, 1], [1, -1, 1]], [1 / 8, 3 / 8, 3 / 8, 1 / 8]

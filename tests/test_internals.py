@@ -12,8 +12,8 @@ from torch import nn
 
 import relode
 from relode.cli import internals as of_hydra
-from relode.ode import internals as of_torch
-from relode.ode.fused import internals as of_numba
+from relode.compiler import internals as of_torch
+from relode.ode.cpu import internals as of_numba
 from relode.training import internals as of_lightning
 
 PRIVATE = re.compile(

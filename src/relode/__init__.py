@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from relode.equations.module import Equations
     from relode.errors import AccuracyWarning, InputError, RelodeError, SolveError
     from relode.models.checkpoints import load
-    from relode.ode.drop_in import odeint, odeint_adjoint, odeint_event
+    from relode.ode.derivatives.sensitivity import Sensitivity
     from relode.ode.fields import AntisymmetricField, ConvField, HamiltonianField, LayerField, MLPField
     from relode.ode.integrator import Integrator
-    from relode.ode.sensitivity import Sensitivity
     from relode.ode.solve import solve
     from relode.ode.solvers import Adaptive, FixedStep, Stats
+    from relode.ode.torchdiffeq.functions import odeint, odeint_adjoint, odeint_event
     from relode.relu.polynomial import polynomial_net
     from relode.relu.products import square_net
     from relode.relu.tents import bump_net
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "equations.module": ["Equations"],
     "errors": ["AccuracyWarning", "InputError", "RelodeError", "SolveError"],
-    "ode.drop_in": ["odeint", "odeint_adjoint", "odeint_event"],
+    "ode.torchdiffeq.functions": ["odeint", "odeint_adjoint", "odeint_event"],
     "ode.fields": ["AntisymmetricField", "ConvField", "HamiltonianField", "LayerField", "MLPField"],
     "ode.integrator": ["Integrator"],
-    "ode.sensitivity": ["Sensitivity"],
+    "ode.derivatives.sensitivity": ["Sensitivity"],
     "ode.solve": ["solve"],
     "ode.solvers": ["Adaptive", "FixedStep", "Stats"],
     "relu.polynomial": ["polynomial_net"],

@@ -12,9 +12,9 @@ import relode
 from relode.ode.controls import KINDS
 from relode.ode.fields import FIELDS
 from relode.ode.fields.dense import DenseField
+from relode.ode.methods.tableaus import TABLEAUS
 from relode.ode.solve import GRADIENTS
 from relode.ode.solvers import ADAPTIVE_METHODS
-from relode.ode.tableaus import TABLEAUS
 
 TIMES = torch.tensor([0, 0.35, 1], dtype=torch.float64)
 SOLVERS = {name: relode.FixedStep(name, max_step=0.25) for name in TABLEAUS}

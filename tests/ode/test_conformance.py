@@ -11,8 +11,8 @@ import relode
 from relode.ode.controls import KINDS
 from relode.ode.fields import FIELDS
 from relode.ode.fields.dense import DenseField
+from relode.ode.methods.tableaus import TABLEAUS
 from relode.ode.solvers import ADAPTIVE_METHODS
-from relode.ode.tableaus import TABLEAUS
 
 TIMES = [0, 0.35, 1]
 OPTIONS = {"mlp": {"hidden": [3], "linear": True}}

@@ -253,8 +253,8 @@ def test_failures_come_as_programs_for_torchdiffeq_expect_them():
 def test_a_long_solve_goes_on_after_the_kernel_pauses(method, name, monkeypatch):
     arguments, options = (name, Net(), torch.randn(3, 2).double()), {"method": method, "rtol": 1e-4}
     expected = results(relode, *arguments, **options)
-    monkeypatch.setattr("relode.ode.fused.systems.STEPS_AT_A_TIME", 3)
-    monkeypatch.setattr("relode.ode.fused.engine.MOST_RECOMPUTED", 0)
+    monkeypatch.setattr("relode.ode.cpu.systems.STEPS_AT_A_TIME", 3)
+    monkeypatch.setattr("relode.ode.cpu.engine.MOST_RECOMPUTED", 0)
     torch.testing.assert_close(results(relode, *arguments, **options), expected, rtol=0, atol=1e-10)
 
 

@@ -5,7 +5,7 @@ import torch
 
 import relode
 from relode import Adaptive, FixedStep, InputError, SolveError, solve
-from relode.ode.pairs import PAIRS
+from relode.ode.methods.pairs import PAIRS
 from relode.ode.solvers import ADAPTIVE_METHODS
 
 ONE = torch.ones(1, 1, dtype=torch.float64)

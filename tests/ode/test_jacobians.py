@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 import relode
+from relode.ode.arguments import make_scheme, read_inputs, read_times
+from relode.ode.derivatives.jacobians import pull_back_each, trajectory_jacobian
 from relode.ode.fields import FIELDS
-from relode.ode.jacobians import pull_back_each, trajectory_jacobian
-from relode.ode.problem import make_scheme, read_inputs, read_times
 
 
 class Predators(nn.Module):
@@ -62,7 +62,7 @@ def by_autograd(field, states, y0):
 @pytest.mark.parametrize("own_times", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_each_trajectorys_derivatives_are_autograds(case, own_times, monkeypatch):
-    monkeypatch.setattr("relode.ode.jacobians.CHUNK", 600)
+    monkeypatch.setattr("relode.ode.derivatives.jacobians.CHUNK", 600)
     make, method, driven = CASES[case]
     field, solver = make().double(), relode.FixedStep(method, max_step=0.3)
     y0 = torch.rand(3, 2, dtype=torch.float64, requires_grad=True)

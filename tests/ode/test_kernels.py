@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import relode
 from relode import FixedStep, solve
+from relode.ode.arguments import make_scheme, read_times
 from relode.ode.controls import KINDS
+from relode.ode.derivatives.jacobians import pull_back_each
 from relode.ode.drive import HOLDS
 from relode.ode.fields.base import ACTIVATIONS
-from relode.ode.jacobians import pull_back_each
-from relode.ode.problem import make_scheme, read_times
 
 METHODS = ["euler", "midpoint", "heun2", "rk4"]
 
@@ -118,8 +118,8 @@ def test_a_lone_trajectory_is_right_in_float32():
 @pytest.mark.parametrize("pool", [False, True], ids=["PyTorch's threads", "a pool"])
 def test_a_thread_count_always_gives_the_same_bits(monkeypatch, pool):
     if pool:
-        monkeypatch.setattr("relode.ode.fused.threads._openmp", lambda process: None)
-    monkeypatch.setattr("relode.ode.fused.launch.LEAST_WORK", 1)
+        monkeypatch.setattr("relode.ode.cpu.threads._openmp", lambda process: None)
+    monkeypatch.setattr("relode.ode.cpu.launch.LEAST_WORK", 1)
     arguments = relode.LayerField(5, 3).double(), torch.randn(333, 5).double(), [0, 1]
     runs = []
     for threads in (1, 3, 3, 3):
@@ -131,7 +131,7 @@ def test_a_thread_count_always_gives_the_same_bits(monkeypatch, pool):
 
 
 def test_memory_is_used_again_only_when_nothing_refers_to_it(monkeypatch):
-    monkeypatch.setattr("relode.ode.fused.memory.LEAST_KEPT", 0)
+    monkeypatch.setattr("relode.ode.cpu.memory.LEAST_KEPT", 0)
     field, starts, solver = (
         relode.LayerField(8).double(),
         torch.randn(3, 100, 8).double(),

@@ -4,8 +4,8 @@ import torch
 from scipy.integrate import solve_ivp
 
 import relode
-from relode.ode.implicit import implicit_step
-from relode.ode.radau import TABLEAU
+from relode.ode.eager.implicit import implicit_step
+from relode.ode.methods.radau import TABLEAU
 
 
 def robertson(t, y, k=(0.04, 3e7, 1e4)):

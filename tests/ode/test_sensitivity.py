@@ -5,7 +5,7 @@ from torch import nn
 import relode
 from relode import FixedStep, Sensitivity
 from relode.figures.diagnostics import pattern_figure
-from relode.ode.propagation import Transition
+from relode.ode.derivatives.propagation import Transition
 
 
 class Attraction(nn.Module):

@@ -9,9 +9,9 @@ from scipy.interpolate import CubicSpline
 
 import relode
 from relode import Adaptive, FixedStep, solve
-from relode.ode.pairs import PAIRS
+from relode.ode.methods.pairs import PAIRS
+from relode.ode.methods.tableaus import TABLEAUS
 from relode.ode.solvers import ADAPTIVE_METHODS, Replay
-from relode.ode.tableaus import TABLEAUS
 
 ONE = torch.ones(1, 1, dtype=torch.float64)
 PLAIN = [method for method, tableau in TABLEAUS.items() if not tableau.second_half]

@@ -4,9 +4,9 @@ import torch
 
 import relode
 from relode.figures.diagnostics import stability_figure
-from relode.ode.problem import make_scheme, read_times
-from relode.ode.stability import amplification, stability
-from relode.ode.tableaus import TABLEAUS
+from relode.ode.arguments import make_scheme, read_times
+from relode.ode.derivatives.stability import amplification, stability
+from relode.ode.methods.tableaus import TABLEAUS
 
 Z = np.array([-2.5, -1 + 1j, 0.3, 2.2j])
 

@@ -14,8 +14,8 @@ from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin
 from relode.cli.composing import Composer
 from relode.cli.config.reading import read_settings
 from relode.cli.tasks import make_task
+from relode.compiler.llvm import program
 from relode.memory import PeakMemory
-from relode.ode.fused import program
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 

@@ -14,7 +14,7 @@ from filelock import FileLock
 from relode import InputError, storage
 from relode.cli import main, ranks
 from relode.cli.commands import command, quoted
-from relode.ode.recording import effects
+from relode.compiler.tracing import effects
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 

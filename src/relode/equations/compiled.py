@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from relode.compiler.graph.graph import Graph, Value, concatenate
+from relode.compiler.llvm.differentiated import Differentiated
 from relode.equations.lowering import SystemLowering, weight_count
 from relode.equations.system import System
-from relode.ode.fused.differentiated import Differentiated
-from relode.ode.fused.record_slopes import Code
-from relode.ode.graph.graph import Graph, Value, concatenate
+from relode.ode.cpu.record_slopes import Code
 from relode.timing import off_the_clock
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
 from typing import NamedTuple
 
+from relode.compiler.graph.functions import maximum, minimum, power
+from relode.compiler.graph.graph import Graph, Value
 from relode.equations.spelling import Statement
 from relode.errors import suggest
-from relode.ode.graph.functions import maximum, minimum, power
-from relode.ode.graph.graph import Graph, Value
 
 ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 ORDERINGS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from relode.compiler.graph.graph import Graph, Value, concatenate
 from relode.equations.expressions import Expression, Lowering
 from relode.equations.system import TIME, System
-from relode.ode.graph.graph import Graph, Value, concatenate
 
 # Enough for a smooth term of a few arguments, and few enough for exact sensitivities to each weight.
 NET_UNITS = 8

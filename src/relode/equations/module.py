@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from relode.compiler.graph.graph import Graph, Value
+from relode.compiler.graph.module import GraphModule
 from relode.equations.lowering import SystemLowering, first_weights, unit_scales, weight_count
 from relode.equations.system import parse
 from relode.errors import InputError
-from relode.ode.graph.graph import Graph, Value
-from relode.ode.graph.module import GraphModule
 
 
 class Equations(GraphModule):

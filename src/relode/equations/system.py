@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 
 from relode import limits
+from relode.compiler.graph.graph import Graph
+from relode.compiler.graph.interpreter import Interpreter
 from relode.equations.expressions import PI, Expression, Lowering
 from relode.equations.spelling import KEYWORDS, NAME, Statement, bare, parse_expression, statements
 from relode.errors import InputError, suggest
-from relode.ode.graph.graph import Graph
-from relode.ode.graph.interpreter import Interpreter
 
 TIME = "t"
 FORMS = "Write x' = …, name = …, k ~ guess, x(0) = … or x += column."

@@ -20,7 +20,7 @@ def stability_figure(
     gain: np.ndarray,
     method: str,
 ) -> Figure:
-    """The arrays are those of `relode.ode.stability.Stability`, in its order."""
+    """The arrays are those of `relode.ode.derivatives.stability.Stability`, in its order."""
     figure, (spectrum, sizes) = panels(1, 2, size=(5.4, 4.4))
     when = np.broadcast_to(times[:-1, :, None], eigenvalues.shape)
     near, far = np.abs(eigenvalues).max(), np.abs(plane[gain <= 1 + 1e-9]).max()

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from relode.errors import InputError
 from relode.models.fields import build_field
+from relode.ode.arguments import make_scheme
+from relode.ode.derivatives.jacobians import pull_back_each
+from relode.ode.derivatives.propagation import Transition
 from relode.ode.fields.base import ControlledField
 from relode.ode.integrator import Integrator
-from relode.ode.jacobians import pull_back_each
-from relode.ode.problem import make_scheme
-from relode.ode.propagation import Transition
+from relode.ode.problem import Scheme
 from relode.ode.solvers import FixedStep
-from relode.ode.stepping import Scheme
 from relode.optim.rows import Pull, linearised
 
 # The read-out of a picture's class sees the last block's means over at most this many cells a side.

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from relode.models.base import Model
 from relode.models.fields import build_field
+from relode.ode.arguments import Times, make_scheme
+from relode.ode.derivatives.jacobians import trajectory_jacobian
 from relode.ode.integrator import Integrator
-from relode.ode.jacobians import trajectory_jacobian
-from relode.ode.problem import Times, make_scheme
 from relode.ode.solvers import FixedStep
 from relode.optim.rows import Pull
 

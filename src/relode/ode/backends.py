@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from relode.compiler.graph.field import GraphField
+from relode.compiler.graph.module import GraphModule, module_field
+from relode.compiler.graph.operations import cost_of
+from relode.compiler.internals import is_traced
+from relode.compiler.tracing.recorded import Recording
 from relode.errors import InputError, suggest
+from relode.ode.arguments import controls_in
 from relode.ode.fields.base import ControlledField
 from relode.ode.fields.chain import chain_field, is_plain, is_unchanged
 from relode.ode.fields.conv import ConvField
-from relode.ode.graph.field import GraphField
-from relode.ode.graph.module import GraphModule, module_field
-from relode.ode.graph.operations import cost_of
-from relode.ode.internals import is_traced
-from relode.ode.problem import Problem, controls_in
-from relode.ode.recording.recorded import Recording
+from relode.ode.problem import Problem, Scheme, checked
 from relode.ode.solvers import Stats
-from relode.ode.stepping import Scheme, checked
 from relode.timing import off_the_clock
 
 BACKENDS = ("auto", "torch", "fused")
@@ -59,7 +59,7 @@ def _load_kernels() -> None:
     """They bring Numba, which a solve in PyTorch does without."""
     with off_the_clock():
         for name in ("engine", "linear", "repeated"):
-            import_module(f"relode.ode.fused.{name}")
+            import_module(f"relode.ode.cpu.{name}")
 
 
 def check_backend(backend: str) -> None:
@@ -112,7 +112,7 @@ def choose(backend: str, problem: Problem, schemes: Sequence[Scheme], at_any_wid
 def choose_for_jacobian(backend: str, scheme: Scheme, y0: Tensor, each: bool) -> Choice:
     """For the derivatives of `each` row of y0 on its own, the kernels' samples must lie within the rows."""
     with torch.enable_grad():
-        choice = choose(backend, Problem.of(scheme, y0), [scheme], each)
+        choice = choose(backend, scheme.problem._replace(y0=y0), [scheme], each)
     field = choice.field
     if field is not None and field.own is not None and field.own.requires_grad:
         return Choice(

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from relode import limits
+from relode.ode.arguments import Times
 from relode.ode.drive import Drive
-from relode.ode.problem import Times
 from relode.ode.solve import DEFAULT_SOLVER, check_choices, solve
 from relode.ode.solvers import Adaptive, FixedStep, Solver, Stats
 

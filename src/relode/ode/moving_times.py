@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from relode.errors import InputError
+from relode.ode.arguments import Times, controls_in
 from relode.ode.drive import Drive
-from relode.ode.problem import Problem, Times, controls_in
+from relode.ode.problem import Problem
 from relode.ode.step_time import spread
 
 

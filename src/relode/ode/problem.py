@@ -1,40 +1,35 @@
-"""Checking the arguments of a solve."""
+"""The one description of a solve: its problem, and that with given steps."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from relode.compiler.internals import was_written
 from relode.errors import InputError
-from relode.ode.controls import Control
 from relode.ode.drive import Drive
-from relode.ode.fields.base import ControlledField
-from relode.ode.grid import Grid, make_grid
-from relode.ode.internals import is_traced
-from relode.ode.solvers import FixedStep
-from relode.ode.stepping import Field, Scheme
-from relode.ode.tableaus import Tableau
+from relode.ode.methods.grid import Grid
+from relode.ode.methods.step_control import time_at
+from relode.ode.methods.tableaus import Tableau
+from relode.ode.step_time import StepTime, spread
 
-Times = Tensor | np.ndarray | Sequence[float]
-# The share of the gap between two outputs by which `t` may be rounded.
-MOST_TIME_ROUNDING = 1e-3
+Field = Callable[..., Tensor]
 
 
 class Problem(NamedTuple):
-    """y′ = field(t, y[, u]) from y0. If the state is a tuple made flat, `shapes` are those of its parts."""
+    """y′ = field(t, y[, u]) from y0. If the state is a tuple made flat, `shapes` are those of its parts.
+
+    `t` has the state's dtype, unless `time_dtype` names another.
+    """
 
     field: Field
     y0: Tensor
     drive: Drive | None = None
     time_dtype: torch.dtype | None = None
     shapes: Sequence[tuple[int, ...]] = ()
-
-    @classmethod
-    def of(cls, scheme: Scheme, y0: Tensor) -> "Problem":
-        return cls(scheme.field, y0, scheme.drive, scheme.time_dtype)
 
     @property
     def parts(self) -> list[int]:
@@ -44,99 +39,73 @@ class Problem(NamedTuple):
     def trainable_inputs(self) -> list[Tensor]:
         return [] if self.drive is None else self.drive.trainable
 
-    def scheme(self, grid: Grid, tableau: Tableau) -> Scheme:
-        return Scheme(self.field, grid, tableau, self.drive, self.time_dtype)
+
+class Scheme(NamedTuple):
+    """A problem with given steps."""
+
+    problem: Problem
+    grid: Grid
+    tableau: Tableau
+
+    @property
+    def field(self) -> Field:
+        return self.problem.field
+
+    @property
+    def drive(self) -> Drive | None:
+        return self.problem.drive
+
+    def changed(self, **parts: Any) -> "Scheme":
+        """With other `parts` of its problem."""
+        return self._replace(problem=self.problem._replace(**parts))
+
+    @property
+    def evaluations(self) -> int:
+        return self.grid.evaluations(self.tableau)
+
+    def section(
+        self, first: int, last: int, outputs: np.ndarray, places: np.ndarray | None = None
+    ) -> "Scheme":
+        return self._replace(grid=self.grid.section(first, last, outputs, places))
+
+    def arguments(
+        self, step: int, place: float, state: Tensor, memo: dict[Any, Any]
+    ) -> tuple[StepTime, list[Any]]:
+        """The step's time and (t, y) or (t, y, u), at `place` of the way through it."""
+        grid, is_adaptive = self.grid, bool(self.tableau.error)
+        start, end = grid.points[step], grid.points[step + 1]
+        if len(start) == 1:
+            time = np.array([time_at(start.item(), end.item(), place, is_adaptive)])
+        else:
+            time = grid.times_at(step, place, is_adaptive)
+            if is_adaptive:  # its segments then do not follow a control's pieces, so the time decides
+                start = end = time
+        arguments = [spread(time, state, self.problem.time_dtype), state]
+        if self.drive is not None:
+            fraction = grid.offsets[step] + place * grid.shares[step]
+            arguments.append(self.drive.at(int(grid.intervals[step]), fraction, state))
+        return StepTime(start, end, time, memo), arguments
+
+    def evaluate(self, step: int, place: float, state: Tensor, memo: dict[Any, Any]) -> Tensor:
+        time, arguments = self.arguments(step, place, state, memo)
+        slope = checked(time.call(self.field, *arguments), state)
+        # The field may write its next value into the same buffer, but one stage is used before that.
+        is_safe = self.tableau.stages == 1 or (slope.grad_fn is not None and not was_written(slope))
+        return slope if is_safe else slope.clone()
 
 
-def check_state(y0: Tensor) -> None:
-    if not isinstance(y0, Tensor) or not y0.is_floating_point():
-        found = y0.dtype if isinstance(y0, Tensor) else type(y0).__name__
-        raise InputError(f"y0 must be a floating-point tensor, not {found}.")
-
-
-def read_times(times: Times, y0: Tensor) -> np.ndarray:
-    """`times` as float64 of shape (outputs, 1 or trajectories)."""
-    check_state(y0)
-    if isinstance(times, Tensor):
-        times = times.tolist() if is_traced() or times.dtype == torch.bfloat16 else times.numpy(force=True)
-    try:
-        array = np.array(times, dtype=np.float64)
-    except (TypeError, ValueError):
-        raise InputError("times must be numbers, in an array of shape (T,) or (T, batch).") from None
-    if array.ndim == 1 and len(array):
-        return array[:, None]
-    if array.ndim != 2 or not len(array) or y0.ndim < 1 or array.shape[1] != len(y0):
+def checked(slope: Any, state: Tensor) -> Tensor:
+    """The field's value, in the state's dtype."""
+    if not isinstance(slope, Tensor) or slope.shape != state.shape:
+        found = f"shape {tuple(slope.shape)}" if isinstance(slope, Tensor) else type(slope).__name__
         raise InputError(
-            f"times must have shape (T,) or (T, batch), with batch = len(y0); got {array.shape} for y0 of "
-            f"shape {tuple(y0.shape)}."
+            f"The field must return a tensor of the state's shape {tuple(state.shape)}, not {found}."
         )
-    return array
-
-
-def read_inputs(
-    inputs: Tensor | Drive | None, hold: str | None, times: np.ndarray, y0: Tensor
-) -> Drive | None:
-    if inputs is None and hold is not None:
-        raise InputError("hold says how inputs behave between times, but no inputs were given.")
-    if inputs is None or isinstance(inputs, Drive):
-        return inputs
-    inputs = torch.as_tensor(inputs, dtype=y0.dtype, device=y0.device)
-    if inputs.ndim < 2 or len(inputs) != len(times) or inputs.shape[1:-1] not in ((), y0.shape[:-1]):
+    if slope.dtype == state.dtype:
+        return slope
+    if slope.is_complex():
         raise InputError(
-            f"inputs must have shape (T, m) or (T, batch, m), with T = {len(times)} and the batch of y0 "
-            f"{tuple(y0.shape[:-1])}; got {tuple(inputs.shape)}."
+            "The field returned complex numbers for a real state. Solve for the real and imaginary parts, or give "
+            "relode.odeint a complex state."
         )
-    if not inputs.isfinite().all():
-        raise InputError("inputs hold a NaN or an infinity.")
-    if inputs.ndim == 2 and y0.ndim > 2 and times.shape[1] > 1:
-        inputs = inputs.expand(*y0.shape[:-1], -1, -1).movedim(-2, 0)
-    return Drive.through(times, inputs, hold or "zoh")
-
-
-def check_precision(field: Field, y0: Tensor) -> None:
-    if isinstance(field, ControlledField):
-        weight = getattr(field, field.names[0])
-        if weight.dtype != y0.dtype or weight.device != y0.device:
-            raise InputError(
-                f"The field is {weight.dtype} on {weight.device}, but y0 is {y0.dtype} on {y0.device}. "
-                "Call field.to(y0)."
-            )
-
-
-def check_method(field: Field, tableau: Tableau) -> None:
-    if tableau.second_half and not (isinstance(field, nn.Module) and getattr(field, "separable", False)):
-        raise InputError(
-            "leapfrog serves only a Hamiltonian field, in which each half of the state drives the other."
-        )
-
-
-def controls_in(field: Field) -> list[Control]:
-    """Those with several nodes, of any built-in field within `field`."""
-    modules = field.modules() if isinstance(field, nn.Module) else []
-    return [
-        module.control
-        for module in modules
-        if isinstance(module, ControlledField) and module.control.nodes > 1
-    ]
-
-
-def breakpoints(field: Field) -> np.ndarray:
-    """The times at which the weights of any built-in field within `field` jump or bend."""
-    found = [control.breakpoints() for control in controls_in(field)]
-    return np.unique(np.concatenate(found)) if found else np.empty(0)
-
-
-def time_dtype(times: np.ndarray, y0: Tensor) -> torch.dtype | None:
-    """float64, if the state's dtype cannot tell the times apart, as float32 cannot the seconds since 1970."""
-    if y0.dtype == torch.float64:
-        return None
-    gap = np.abs(times[-1] - times[0]).max() / max(len(times) - 1, 1)
-    rounding = torch.finfo(y0.dtype).eps * np.abs(times[0]).max()
-    return torch.float64 if rounding > MOST_TIME_ROUNDING * gap > 0 else None
-
-
-def make_scheme(
-    field: Field, y0: Tensor, times: np.ndarray, solver: FixedStep, drive: Drive | None
-) -> Scheme:
-    check_method(field, solver.tableau)
-    return Scheme(field, make_grid(times, solver.steps, solver.max_step), solver.tableau, drive)
+    return slope.to(state.dtype)

@@ -9,14 +9,7 @@ import torch
 from torch import Tensor
 
 from relode.errors import InputError, RelodeError, suggest
-from relode.ode import failures
-from relode.ode.backends import Choice, check_backend, choose
-from relode.ode.drive import Drive
-from relode.ode.eager.engine import EagerEngine
-from relode.ode.fields.base import ControlledField
-from relode.ode.moving_times import movable, with_moving_times
-from relode.ode.problem import (
-    Problem,
+from relode.ode.arguments import (
     Times,
     breakpoints,
     check_method,
@@ -25,9 +18,15 @@ from relode.ode.problem import (
     read_times,
     time_dtype,
 )
+from relode.ode.backends import Choice, check_backend, choose
+from relode.ode.drive import Drive
+from relode.ode.eager.engine import EagerEngine
+from relode.ode.fields.base import ControlledField
+from relode.ode.methods import failures
+from relode.ode.methods.steppers import FixedStepper, Retracing, Stepper
+from relode.ode.moving_times import movable, with_moving_times
+from relode.ode.problem import Problem, Scheme
 from relode.ode.solvers import Adaptive, Solver, Stats
-from relode.ode.steppers import FixedStepper, Retracing, Stepper
-from relode.ode.stepping import Scheme
 from relode.ode.tuples import TupleField, joined, parted, shapes_of
 
 GRADIENTS = ("direct", "adjoint", "checkpoint")
@@ -135,14 +134,14 @@ def check_choices(solver: Solver, gradient: str, adjoint_solver: Solver | None, 
 def solve_scheme(scheme: Scheme, y0: Tensor, gradient: str, backend: str, stats: Stats) -> Tensor:
     """A fixed-step solve with its exact discrete gradient, for an optimiser, whose trial points may be unstable."""
     stepper = FixedStepper(scheme.grid, scheme.tableau).as_layers()
-    return _run(Problem.of(scheme, y0), stepper, None, gradient, backend, stats)
+    return _run(scheme.problem._replace(y0=y0), stepper, None, gradient, backend, stats)
 
 
 def _run(
     problem: Problem, stepper: Stepper, plan: Retracing | None, gradient: str, backend: str, stats: Stats
 ) -> Tensor:
     schemes = [
-        problem.scheme(each.grid, each.tableau) for each in (stepper, *([plan.stepper] if plan else []))
+        Scheme(problem, each.grid, each.tableau) for each in (stepper, *([plan.stepper] if plan else []))
     ]
     engine = engine_for(choose(backend, problem, schemes).settle(backend, stats), problem, stats)
     if plan is not None:
@@ -153,7 +152,7 @@ def _run(
 def engine_for(choice: Choice, problem: Problem, stats: Stats) -> Any:
     if choice.field is None:
         return EagerEngine(problem, stats, choice.recording)
-    from relode.ode.fused.engine import FusedEngine  # it loads Numba
+    from relode.ode.cpu.engine import FusedEngine  # it loads Numba
 
     reads_time = choice.recording.reads_time if choice.recording else choice.reads_time
     return FusedEngine(choice.field, problem, stats, reads_time)

@@ -9,12 +9,12 @@ import numpy as np
 
 from relode import limits
 from relode.errors import InputError, suggest
-from relode.ode import radau
-from relode.ode.grid import ROUNDING, Grid, make_grid, make_segments
-from relode.ode.pairs import PAIRS
-from relode.ode.step_control import StepControl
-from relode.ode.steppers import AdaptiveStepper, FixedStepper, StepsTaken
-from relode.ode.tableaus import TABLEAUS, Tableau
+from relode.ode.methods import radau
+from relode.ode.methods.grid import ROUNDING, Grid, make_grid, make_segments
+from relode.ode.methods.pairs import PAIRS
+from relode.ode.methods.step_control import StepControl
+from relode.ode.methods.steppers import AdaptiveStepper, FixedStepper, StepsTaken
+from relode.ode.methods.tableaus import TABLEAUS, Tableau
 
 ADAPTIVE = PAIRS | {"radau5": radau.TABLEAU}
 ADAPTIVE_METHODS = tuple(ADAPTIVE)

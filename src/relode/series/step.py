@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from relode.errors import InputError
-from relode.ode.grid import ROUNDING
+from relode.ode.methods.grid import ROUNDING
 from relode.ode.solvers import FixedStep
 from relode.series.model import SeriesModel
 from relode.series.rest import check_autonomous

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from relode import limits
-from relode.ode.graph.graph import Graph, concatenate
-from relode.ode.graph.module import GraphModule
+from relode.compiler.graph.graph import Graph, concatenate
+from relode.compiler.graph.module import GraphModule
 
 FIRST_SHARPNESS = 10.0  # dry friction turns within a tenth of the usual speed, until the fit finds it sharper
 

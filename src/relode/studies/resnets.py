@@ -17,7 +17,7 @@ from relode.keys import Flat
 from relode.models.base import Model
 from relode.models.refinement import Metrics
 from relode.models.resnet import ResNet
-from relode.ode.sensitivity import Sensitivity
+from relode.ode.derivatives.sensitivity import Sensitivity
 from relode.ode.solvers import FixedStep
 from relode.optim.objective import Batch, Objective
 from relode.optim.options import most_general

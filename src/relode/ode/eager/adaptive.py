@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relode.ode import failures, step_control
-from relode.ode.grid import Grid
-from relode.ode.step_control import FIRST_GUESS, SPENT, STALLED, STALLED_AT_NAN, STIFF, StepControl
+from relode.ode.eager.stepping import Keep, combine, step
+from relode.ode.methods import failures, step_control
+from relode.ode.methods.grid import Grid
+from relode.ode.methods.step_control import FIRST_GUESS, SPENT, STALLED, STALLED_AT_NAN, STIFF, StepControl
+from relode.ode.methods.tableaus import Tableau
 from relode.ode.step_time import spread
-from relode.ode.stepping import Keep, combine, step
-from relode.ode.tableaus import Tableau
 
 Slope = Callable[[float, Tensor], Tensor]
 # Every so many tries, a solve that would need OVERRUN times its budget at the present step size is tested for

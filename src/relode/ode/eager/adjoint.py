@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relode.ode import failures
 from relode.ode.eager.adaptive import Controller
 from relode.ode.eager.captured import Captured
-from relode.ode.products import pull_back
+from relode.ode.eager.products import pull_back
+from relode.ode.eager.stepping import step
+from relode.ode.methods import failures
+from relode.ode.methods.steppers import Retracing
+from relode.ode.problem import Scheme
 from relode.ode.step_time import spread
-from relode.ode.steppers import Retracing
-from relode.ode.stepping import Scheme, step
 
 WHOLE_SEGMENT = np.ones(1)
 

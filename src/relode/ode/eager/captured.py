@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from relode.ode import failures
-from relode.ode.internals import gradient_hooks, is_older, next_node_number
-from relode.ode.recording.scope import Scope
-from relode.ode.stepping import Field
+from relode.compiler.internals import gradient_hooks, is_older, next_node_number
+from relode.compiler.tracing.scope import Scope
+from relode.ode.methods import failures
+from relode.ode.problem import Field
 
 Random = tuple[Tensor, ...]
 

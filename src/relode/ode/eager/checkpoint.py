@@ -14,8 +14,9 @@ from relode.ode.eager.captured import (
     same_random_state,
     set_random_state,
 )
-from relode.ode.products import pull_back
-from relode.ode.stepping import Scheme, resume
+from relode.ode.eager.products import pull_back
+from relode.ode.eager.stepping import resume
+from relode.ode.problem import Scheme
 
 
 class Checkpoint(NamedTuple):

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relode.ode import failures
+from relode.compiler.internals import is_traced
+from relode.compiler.tracing.recorded import Recording
 from relode.ode.eager.adaptive import Controller
 from relode.ode.eager.adjoint import retrace
 from relode.ode.eager.captured import (
@@ -22,16 +23,15 @@ from relode.ode.eager.captured import (
     undisturbed,
 )
 from relode.ode.eager.checkpoint import Checkpoints
+from relode.ode.eager.stepping import Keep, integrate
 from relode.ode.fields.base import ControlledField
-from relode.ode.grid import Grid, Knots
-from relode.ode.internals import is_traced
-from relode.ode.problem import Problem
-from relode.ode.recording.recorded import Recording
+from relode.ode.methods import failures
+from relode.ode.methods.grid import Grid, Knots
+from relode.ode.methods.step_control import StepControl
+from relode.ode.methods.steppers import Adapted, Retracing, Solution, Stepper
+from relode.ode.methods.tableaus import Tableau
+from relode.ode.problem import Problem, Scheme
 from relode.ode.solvers import Stats
-from relode.ode.step_control import StepControl
-from relode.ode.steppers import Adapted, Retracing, Solution, Stepper
-from relode.ode.stepping import Keep, Scheme, integrate
-from relode.ode.tableaus import Tableau
 
 
 class EagerEngine:
@@ -62,7 +62,7 @@ class EagerEngine:
 
             def backward(states: Tensor, cotangents: Tensor) -> list[Tensor]:
                 self.stats.backward_evaluations += solution.stages
-                scheme = self.problem.scheme(solution.steps(), solution.tableau)
+                scheme = Scheme(self.problem, solution.steps(), solution.tableau)
                 return kept.backward(scheme, captured, states[-1], cotangents)
 
             return _Attach.apply(
@@ -85,11 +85,11 @@ class EagerEngine:
                 failures.warn_of_random_adjoint()
             elif first is not None and stepper.grid.sizes[0].any():
                 with captured.precision():
-                    forward = self.problem.scheme(stepper.grid, stepper.tableau)
+                    forward = Scheme(self.problem, stepper.grid, stepper.tableau)
                     value = forward.evaluate(0, 0.0, states[0].clone(), {})
                 check_repeated(value, first[1], "adjoint")
             with failures.in_the_adjoint():
-                scheme = self.problem.scheme(stepper.grid, stepper.tableau)._replace(
+                scheme = Scheme(self.problem, stepper.grid, stepper.tableau)._replace(
                     field=self._evaluate_backward
                 )
                 return retrace(scheme, plan, captured, self.problem.parts, states, cotangents)
@@ -157,7 +157,7 @@ class EagerEngine:
         return solution, Captured(problem.field, noticing.found.values(), problem.y0.device)
 
     def _scheme(self, grid: Grid, tableau: Tableau) -> Scheme:
-        return self.problem.scheme(grid, tableau)._replace(field=self._evaluate)
+        return Scheme(self.problem, grid, tableau).changed(field=self._evaluate)
 
     def _evaluate(self, *arguments: Any) -> Tensor:
         self.stats.forward_evaluations += 1

@@ -4,19 +4,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 from torch import Tensor, nn
 
+from relode.compiler.graph.field import GraphField
+from relode.compiler.graph.functions import clamp, power
+from relode.compiler.graph.graph import Graph, Value, concatenate
+from relode.compiler.internals import has_hooks
 from relode.errors import InputError
 from relode.ode.controls import SLACK, Control
 from relode.ode.fields.dense import Chain, DenseField
-from relode.ode.graph.field import GraphField, Schedule
-from relode.ode.graph.functions import clamp, power
-from relode.ode.graph.graph import Graph, Value, concatenate
-from relode.ode.grid import Grid
-from relode.ode.internals import has_hooks
+from relode.ode.methods.grid import Grid
+
+
+class Schedule(NamedTuple):
+    """The graph for a grid's steps. For a field with a control, step j reads the nodes from `first[j]` on, and the
+    graph's last inputs are `signals[j]` (signals, 1 or samples)."""
+
+    graph: Graph
+    first: np.ndarray | None = None
+    signals: np.ndarray | None = None
 
 
 @dataclass(kw_only=True)
@@ -126,3 +135,7 @@ def _nodes_in_play(
         return control.nodes, np.zeros(len(grid), np.int64), None
     first, shares = control.mix(times, times, times)
     return shares.shape[1], first, first[:, None, None].astype(np.float64) if shares.shape[1] > 1 else None
+
+
+def schedule_of(field: GraphField, grid: Grid, fractions: tuple[float, ...]) -> Schedule:
+    return field.schedule(grid, fractions) if isinstance(field, ChainField) else Schedule(field.graph)

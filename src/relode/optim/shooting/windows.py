@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from relode.compiler.graph.module import GraphModule
+from relode.ode.arguments import make_scheme
 from relode.ode.backends import choose_for_jacobian
+from relode.ode.derivatives.jacobians import trajectory_jacobian
 from relode.ode.drive import Drive
 from relode.ode.fields.chain import is_unchanged
-from relode.ode.graph.module import GraphModule
 from relode.ode.integrator import Integrator
-from relode.ode.jacobians import trajectory_jacobian
-from relode.ode.problem import make_scheme
+from relode.ode.problem import Scheme
 from relode.ode.solve import solve_scheme
 from relode.ode.solvers import FixedStep, Solver
-from relode.ode.stepping import Scheme
 from relode.optim.shooting.tracks import Tracks
 
 # The rows of one batch. Its Jacobian is all that is ever held, so memory does not grow with the data.
@@ -96,7 +96,7 @@ class Batch:
         if len({weight.requires_grad for weight in parameters}) > 1:
             return None
         if (key := (found.graph, integrator.solver)) not in self._repeated:
-            from relode.ode.fused.repeated import RepeatedSolve  # it loads Numba
+            from relode.ode.cpu.repeated import RepeatedSolve  # it loads Numba
 
             self._repeated[key] = RepeatedSolve(found, scheme, starts)
         fixed = [*(weight for weight in parameters if not weight.requires_grad), *found.data]

@@ -10,13 +10,13 @@ import torch
 
 from relode.equations.compiled import Compiled
 from relode.errors import SolveError
+from relode.ode.cpu import records as kernel
+from relode.ode.cpu.record_slopes import Work
+from relode.ode.cpu.record_steps import Method
+from relode.ode.cpu.record_switches import Switches
 from relode.ode.drive import Drive
-from relode.ode.fused import records as kernel
-from relode.ode.fused.record_slopes import Work
-from relode.ode.fused.record_steps import Method
-from relode.ode.fused.record_switches import Switches
-from relode.ode.pairs import PAIRS
-from relode.ode.tableaus import TABLEAUS
+from relode.ode.methods.pairs import PAIRS
+from relode.ode.methods.tableaus import TABLEAUS
 from relode.optim.blocks import Normal
 from relode.series.estimation.coordinates import Coordinates
 from relode.series.estimation.experiments import Experiment

@@ -7,9 +7,9 @@ from relode.figures import learning
 from relode.figures.diagnostics import stability_figure
 from relode.figures.style import Figures
 from relode.models.resnet import Flow, ResNet
+from relode.ode.derivatives.stability import stability
 from relode.ode.fields.base import ControlledField
 from relode.ode.solvers import FixedStep
-from relode.ode.stability import stability
 
 
 def inside(network: ResNet, inputs: Tensor) -> Figures:

@@ -1,0 +1,55 @@
+"""A graph together with the numbers that it is to run on: what a front end hands to the kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relode.compiler.graph.graph import Graph
+from relode.compiler.graph.interpreter import Interpreter
+
+
+@dataclass
+class GraphField:
+    """`graph` at the parameters `weights` and the `data`, each flattened and joined, for a state of `samples` rows.
+
+    `layout` (samples, width) says where each sample's numbers are in the flat state, unless they lie row by row.
+    `own` (samples, count) holds the values of the graph's further states, which stay constant. With several `nodes`,
+    those are every weight's first axis.
+    """
+
+    graph: Graph
+    weights: Sequence[Tensor]
+    samples: int
+    data: Sequence[Tensor | np.ndarray] = ()
+    layout: np.ndarray | None = None
+    own: Tensor | None = None
+    nodes: int = 1
+
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        """What gets a gradient, other than y0."""
+        return self.weights if self.own is None else [*self.weights, self.own]
+
+    def count(self, evaluations: int) -> None:
+        """Called with the number of evaluations that the kernels have made in the field's place."""
+
+    def eager(self, sources: Sequence[Tensor], data: Tensor) -> Callable[..., Tensor]:
+        """The same field for PyTorch, at other `sources` and the flat `data`."""
+        interpreter, count = Interpreter(self.graph), len(self.weights)
+        parameters = torch.cat([data[:0], *(weight.reshape(-1).to(data) for weight in sources[:count])])[None]
+        layout = None if self.layout is None else torch.from_numpy(self.layout)
+
+        def field(t: Tensor, y: Tensor, u: Tensor | None = None) -> Tensor:
+            rows = y.reshape(self.samples, -1) if layout is None else y.reshape(-1)[layout]
+            given = {"state": torch.cat([rows, *sources[count:]], 1), "time": t.reshape(-1, 1).to(y)}
+            given |= {"parameter": parameters, "data": data[None]}
+            slope = interpreter(given if u is None else given | {"input": u.reshape(self.samples, -1)})
+            slope = slope[:, : rows.shape[1]]
+            return (slope if layout is None else slope.reshape(-1)[layout.reshape(-1).argsort()]).reshape(
+                y.shape
+            )
+
+        return field

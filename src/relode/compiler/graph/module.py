@@ -1,0 +1,44 @@
+"""A module that is given as a graph, and so needs no recording to run on the kernels."""
+
+import torch
+from torch import Tensor, nn
+
+from relode.compiler.graph.field import GraphField
+from relode.compiler.graph.graph import Graph
+from relode.compiler.graph.interpreter import Interpreter
+
+
+class GraphModule(nn.Module):
+    """The graph's parameters are the `weights`, in order, and its data are `_data`."""
+
+    _data: Tensor
+
+    def __init__(self, graph: Graph, data: Tensor) -> None:
+        super().__init__()
+        self._interpreter = Interpreter(graph)
+        self.register_buffer("_data", data)
+
+    def _weights(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def _check(self, y: Tensor, u: Tensor | None) -> None:
+        raise NotImplementedError
+
+    def forward(self, t: Tensor | float, y: Tensor, u: Tensor | None = None) -> Tensor:
+        self._check(y, u)
+        time = torch.as_tensor(t, dtype=y.dtype, device=y.device)
+        sources = {"state": y.reshape(-1, y.shape[-1]), "data": self._data.to(y)[None]}
+        sources["time"] = (time.expand(*y.shape[:-1], 1) if time.numel() > 1 else time).reshape(-1, 1)
+        if weights := self._weights():
+            sources["parameter"] = torch.cat([weight.reshape(-1) for weight in weights]).to(y)[None]
+        if u is not None and u.shape[-1]:
+            sources["input"] = u.reshape(-1, u.shape[-1])
+        return self._interpreter(sources).reshape(*y.shape[:-1], len(self._interpreter.graph.slope)).clone()
+
+
+def module_field(module: GraphModule, y0: Tensor, inputs: Tensor | None) -> tuple[GraphField, bool]:
+    """The module for the kernels, and whether it reads the time."""
+    module._check(y0, inputs)
+    graph, weights = module._interpreter.graph, [weight.to(y0) for weight in module._weights()]
+    field = GraphField(graph, weights, y0.numel() // y0.shape[-1], [module._data.to(y0)])
+    return field, any(node.op == "time" for node in graph.needed_for([graph.slope]))

@@ -1,0 +1,1 @@
+"""A graph's value and derivatives as machine code, written with llvmlite."""

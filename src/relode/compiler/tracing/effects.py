@@ -1,0 +1,197 @@
+"""Watching one call of a field for anything that it does other than compute with tensors.
+
+Every Python function that runs is seen. What it can name is compared before and after, and each built-in function
+that it calls must be known to be harmless. Whatever is in doubt counts as a side effect.
+"""
+
+import contextlib
+import cProfile
+import enum
+import gc
+import inspect
+import os
+import sys
+import typing
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.autograd.function import FunctionMeta
+from torch.jit import ScriptModule
+
+from relode.compiler.internals import MODULE_CALL, has_forward_mode
+from relode.compiler.tracing.scope import MISSING, OWN, TORCH, Binding, Code, Scope, read_code
+
+USER, TRUSTED = "user", "trusted"
+FUNCTION = "a custom autograd.Function"
+# Parts of PyTorch that compute or differentiate behind the recorder's back.
+UNSEEN = {
+    "autograd/function.py": FUNCTION,
+    "autograd/forward_ad.py": "forward-mode autograd",
+    "_functorch/": "torch.func",
+    "_dynamo/": "torch.compile",
+    "distributed/": "torch.distributed",
+    "utils/checkpoint.py": "torch.utils.checkpoint",
+    "utils/tensorboard/": "TensorBoard",
+}
+# The standard library's modules that PyTorch's own functions pass through.
+PLUMBING = {module.__file__ for module in (contextlib, enum, inspect, typing)} | {"<frozen abc>"}
+HARMLESS_BUILTINS = frozenset(
+    (
+        abs,
+        all,
+        any,
+        callable,
+        divmod,
+        getattr,
+        hasattr,
+        hash,
+        id,
+        isinstance,
+        issubclass,
+        iter,
+        len,
+        max,
+        min,
+        pow,
+        round,
+        sorted,
+        sum,
+    )
+)
+HARMLESS_MODULES = ("torch", "math", "cmath", "_operator", "_functools", "numpy")
+# Their methods change at most the object itself, which the scope would notice if it outlives the call.
+HARMLESS_OWNERS = (Tensor, list, tuple, dict, set, str, int, float, np.ndarray, np.generic, np.ufunc, type)
+
+
+@cache
+def _kind_of_file(name: str) -> str:
+    if name.startswith(TORCH):
+        within = name.removeprefix(TORCH).replace(os.sep, "/")
+        return next((what for path, what in UNSEEN.items() if within.startswith(path)), TRUSTED)
+    return TRUSTED if name.startswith(OWN) or name in PLUMBING else USER
+
+
+def place_of(frame: FrameType | None) -> tuple[CodeType, int] | None:
+    """The innermost line of the user's code, within the watched call."""
+    while frame is not None and frame.f_code is not Watch.run.__code__:
+        if _kind_of_file(frame.f_code.co_filename) is USER:
+            return frame.f_code, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+def describe(place: tuple[CodeType, int] | None) -> str:
+    return "the field" if place is None else f"{Path(place[0].co_filename).name}:{place[1]}"
+
+
+class Watch:
+    """After `run`, `reason` names the first side effect, and `counters` lists what was only counted up."""
+
+    def __init__(self, field: Any) -> None:
+        self.scope, self.codes = Scope(), list[Code]()
+        self.reason: str | None = None
+        self.counters: list[tuple[Binding, float]] = []
+        self.is_blind = False  # whether something may have computed unseen
+        self.hook: Callable[[FrameType, str, Any], None] | None = self._notice
+        self._last: tuple[CodeType, int] | None = None
+        self._had_forward_mode = has_forward_mode()
+        self.scope.visit(field, ())
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        previous: Any = sys.getprofile()
+        if not (previous is None or callable(previous) or isinstance(previous, cProfile.Profile)):
+            self.reason, self.hook = "a profiler is running, so the field's side effects cannot be seen", None
+            return call()
+        collects = gc.isenabled()
+        gc.disable()  # or some other object's finaliser could run now, and be taken for the field's doing
+        sys.setprofile(self.hook)
+        try:
+            result = call()
+        finally:
+            previous.enable() if isinstance(previous, cProfile.Profile) else sys.setprofile(previous)
+            self.hook = None
+            if collects:
+                gc.enable()
+        if self.scope.opaque is not None:
+            self.is_blind, kind = (
+                True,
+                type(getattr(self.scope.opaque, "__self__", self.scope.opaque)).__name__,
+            )
+            self.reason = (
+                self.reason or f"{describe(self._last)} can reach a {kind}, whose work cannot be recorded"
+            )
+        self.reason = self.reason or self._changed_state()
+        return result
+
+    def _notice(self, frame: FrameType, event: str, argument: Any) -> None:
+        code = frame.f_code
+        kind = _kind_of_file(code.co_filename)
+        if event == "call" and self._had_forward_mode and not has_forward_mode() and kind in (USER, TRUSTED):
+            # In newer PyTorch `apply` has no Python frame, and its call is not seen if a partial makes it.
+            self._refuse(frame, f"uses {FUNCTION} or inference mode")
+        elif kind is TRUSTED:
+            if code is MODULE_CALL and event == "call" and isinstance(frame.f_locals["self"], ScriptModule):
+                self._refuse(frame, "uses TorchScript")
+        elif kind is not USER:
+            self._refuse(frame, f"uses {kind}")
+        elif event == "call":
+            self._enter(frame)
+        elif event == "c_call" and isinstance(argument.__self__, FunctionMeta):
+            self._refuse(frame, f"uses {FUNCTION}")
+        elif event == "c_call" and not _is_harmless(argument):
+            self._refuse(frame, f"calls {argument.__name__}, which may have a side effect")
+        elif event == "return" and frame.f_back and _kind_of_file(frame.f_back.f_code.co_filename) is USER:
+            self.scope.visit(argument, read_code(frame.f_back.f_code).names)
+
+    def _enter(self, frame: FrameType) -> None:
+        if frame.f_globals.get("__name__", "").startswith("namedtuple_"):
+            return  # it only packs its arguments
+        code, scope = read_code(frame.f_code), self.scope
+        self.codes.append(code)
+        if scope.opaque is None:
+            self._last = frame.f_code, frame.f_lineno
+        for name, value in frame.f_locals.items():
+            if name != ".0":  # the iterator of a comprehension
+                scope.visit(value, code.names)
+        scope.bind(frame.f_globals, code.names, code.names)
+        if code.rebinds_closure:
+            if frame.f_code in scope.functions:
+                scope.bind_closure(scope.functions[frame.f_code], code.names)
+            else:
+                self._refuse(frame, "assigns to a variable of an enclosing function")
+
+    def _refuse(self, frame: FrameType, what: str) -> None:
+        self.reason, self.hook, self.is_blind = f"{describe(place_of(frame))} {what}", None, True
+        sys.setprofile(None)
+
+    def _changed_state(self) -> str | None:
+        for binding, old in self.scope.changes():
+            new, name = binding.get(), binding.name
+            is_counted = any(name in code.counts for code in self.codes)
+            if is_counted and old is not MISSING and {type(old), type(new)} <= {int, float}:
+                if any(name in code.uses for code in self.codes):
+                    return f"the field counts {name} up, and also uses it"
+                self.counters.append((binding, new - old))
+            else:
+                return f"the field stores a value in {name}"
+        container = self.scope.changed_container()
+        return (
+            None
+            if container is None
+            else f"the field changes a {type(container).__name__} that outlives the call"
+        )
+
+
+def _is_harmless(called: Any) -> bool:
+    owner = called.__self__
+    if isinstance(owner, HARMLESS_OWNERS) or type(owner).__module__.startswith("torch"):
+        return True
+    module = called.__module__ or ""
+    if module == "builtins":
+        return called in HARMLESS_BUILTINS
+    return module.startswith(HARMLESS_MODULES) and "random" not in module

@@ -1,0 +1,255 @@
+"""From a trace to a graph."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relode.compiler.graph.derivatives import pull_back
+from relode.compiler.graph.graph import Graph, Value
+from relode.compiler.tracing.flow import Flow, Unrecordable
+from relode.compiler.tracing.operands import Context, Operand
+from relode.compiler.tracing.rules import CASTS, FILLS, LOGICAL, RULES, filled
+from relode.compiler.tracing.samples import UNWRITTEN, Layout, Mixed, Samples, TooLarge, layouts
+from relode.compiler.tracing.trace import Call, name_of, refs_in, thawed
+
+# The entries of one live tensor, each of which takes several integers while the graph is made.
+MOST_ENTRIES = 2**23
+WHOLE = (torch.int64, torch.int32, torch.bool)  # which the graph holds as floating-point numbers
+
+
+class Recipe(NamedTuple):
+    """A `GraphField` for any trace with the same key and the same `fixed` tensors. Integers index its tensors.
+
+    `own` is those whose entries differ between samples, and where each sample's are when these are joined.
+    """
+
+    graph: Graph
+    samples: int
+    layout: np.ndarray | None
+    weights: list[int]
+    data: list[int | np.ndarray]
+    own: tuple[list[int], Tensor] | None
+    fixed: dict[int, Tensor]
+
+
+def lower(flow: Flow, shapes: Sequence[tuple[int, ...]]) -> Recipe:
+    """`shapes` are those of the state's parts."""
+    trace = flow.trace
+    flow.check()
+    for place in flow.lowered:
+        function = trace.calls[place].function
+        if function not in RULES and function not in FILLS and function is not torch.autograd.grad:
+            raise Unrecordable(f"calls {name_of(function)}, which the kernels do not have", place)
+    if any(trace.tensors[index].numel() > MOST_ENTRIES for index in flow.live):
+        raise Unrecordable("the batch is too large for the kernels")
+    rows_only = trace.arguments > 2 or trace.tensors[0].ndim > 0
+    reason = "the field's samples interact, and have inputs or times of their own"
+    for layout in layouts([tuple(trace.tensors[1].shape)] if rows_only else shapes, rows_only):
+        try:
+            with torch.device("cpu"):
+                return _Lowering(flow, layout).recipe()
+        except TooLarge:
+            reason = "the field is too wide for the kernels, or too many samples interact"
+        except Mixed:
+            pass
+    raise Unrecordable(reason)
+
+
+class _Lowering:
+    def __init__(self, flow: Flow, layout: Layout) -> None:
+        self.flow, self.trace, self.samples = flow, flow.trace, Samples(layout)
+        self.context, self.dtype = Context(self.samples), flow.trace.tensors[1].dtype
+        self.operands = [
+            Operand(index, real, index in flow.live) for index, real in enumerate(self.trace.tensors)
+        ]
+        gradients = [
+            self.trace.calls[p] for p in flow.lowered if self.trace.calls[p].function is torch.autograd.grad
+        ]
+        # What the field differentiates by gets slots of its own, so that only paths through it count.
+        self.watched = {index for call in gradients for index in refs_in(call.arguments[1])}
+        # The sum over a batch that is only differentiated, as in grad(energy.sum(), y), is one for each sample.
+        reads = Counter(index for place in flow.lowered for index in flow.reads[place]) + Counter(
+            [flow.result]
+        )
+        outputs = Counter(index for call in gradients for index in refs_in(call.arguments[0]))
+        self.totals = {index for index, count in outputs.items() if reads[index] == count}
+        self.follows_grad_mode = self.trace.has_grad or bool(gradients)
+        self.aliased: set[int] = set()  # storages that have ids in two places, and so cannot be written
+
+    def recipe(self) -> Recipe:
+        flow, samples, graph = self.flow, self.samples, self.samples.graph
+        t, y, *inputs = self.operands[: self.trace.arguments]
+        state, places = np.empty(y.real.numel(), np.int64), samples.layout.places
+        state[places] = samples.state
+        self._define(y, state)
+        self._define(t, samples.labelled(graph.time.slots) if t.real.ndim else samples.shared(graph.time))
+        for u in inputs:
+            self._define(u, samples.labelled(graph.input(u.real.shape[-1]).slots))
+        buffers = flow.external & flow.live
+        if len(buffers) > 1:
+            raise Unrecordable("the field keeps its buffer in several tensors")
+        for index in buffers:
+            self._define(self.operands[index], np.full(self.trace.tensors[index].shape, UNWRITTEN))
+        lowered = set(flow.lowered)
+        for place, call in enumerate(self.trace.calls):
+            try:
+                if place in lowered:
+                    self._lower(call, flow.writes[place])
+                elif call.function in FILLS and flow.storages[call.results[0]] not in self._written:
+                    self.operands[call.results[0]].ids = self._ids_of(call)
+            except Unrecordable as error:
+                raise Unrecordable(error.text, None if error.text.startswith("the ") else place) from None
+        graph = samples.finish(self.context.array(self.operands[flow.result]))
+        in_order = np.array_equal(places.reshape(-1), np.arange(places.size))
+        own = self._own() if samples.own else None
+        return Recipe(
+            graph,
+            samples.count,
+            None if in_order else places,
+            samples.weights,
+            samples.data,
+            own,
+            self.context.fixed,
+        )
+
+    @property
+    def _written(self) -> set[int]:
+        return {self.flow.storages[target] for target in self.flow.writes if target is not None}
+
+    def _own(self) -> tuple[list[int], Tensor]:
+        samples = self.samples
+        entries, edges = (
+            np.stack([column for column, _ in samples.own.values()], axis=1),
+            np.array(samples.edges),
+        )
+        owners, places = np.unique(np.searchsorted(edges, entries, "right") - 1, return_inverse=True)
+        shifts = np.cumsum([0, *np.diff(edges)[owners[:-1]]]) - edges[owners]
+        return [samples.captured[owner][0] for owner in owners], torch.from_numpy(
+            entries + shifts[places].reshape(entries.shape)
+        )
+
+    def _lower(self, call: Call, target: int | None) -> None:
+        storages, results = self.flow.storages, [self.operands[index] for index in call.results]
+        if (
+            target is None
+            and results
+            and all(result.ids is not None for result in results)
+            and call.function in CASTS
+        ):
+            return  # it gave its argument back
+        is_total = name_of(call.function) == "sum" and len(call.arguments) == 1 and not call.keywords
+        if is_total and call.has_grad and call.results[0] in self.totals:
+            results[0].ids = self.context.ids(self.operands[call.arguments[0].index]).clone()
+            return
+        found = self._ids_of(call)
+        parts = list(found) if isinstance(found, tuple | list) else [found]
+        if found is None or (target is None and len(parts) != len(results)):
+            raise Unrecordable(f"calls {name_of(call.function)} in a way that the kernels do not have")
+        is_cut = self.follows_grad_mode and not call.has_grad and call.function is not torch.autograd.grad
+        for result, ids in zip(results if target is None else [self.operands[target]], parts, strict=True):
+            ids = self._converted(call, result.real, torch.as_tensor(ids))
+            if target is not None:
+                if storages[target] in self.aliased or (is_cut and self.trace.has_grad):
+                    raise Unrecordable("writes to a tensor that autograd does not follow")
+                self.context.ids(result).copy_(ids.clone())
+            elif result.ids is None:
+                is_view = any(storages[index] == storages[result.index] for index in refs_in(call.arguments))
+                ids = (
+                    torch.from_numpy(self.context.each(lambda x: x.apply("detach"), ids.numpy()))
+                    if is_cut
+                    else ids
+                )
+                shared = [self.operands[index].ids for index in refs_in(call.arguments)]
+                if (
+                    is_view
+                    and result.index not in self.watched
+                    and any(_share_memory(ids, other) for other in shared)
+                ):
+                    result.ids = ids
+                else:
+                    self.aliased.update([storages[result.index]] if is_view else [])
+                    self._define(result, ids.numpy())
+
+    def _ids_of(self, call: Call) -> Any:
+        try:
+            arguments = [thawed(argument, self.operands.__getitem__) for argument in call.arguments]
+            keywords = {name: thawed(value, self.operands.__getitem__) for name, value in call.keywords}
+            if call.function in FILLS:
+                return filled(
+                    self.context, call.function, self.trace.tensors[call.results[0]], arguments, keywords
+                )
+            keywords.pop("out", None), keywords.pop("inplace", None)
+            if call.function is torch.autograd.grad:
+                return self._gradient(*arguments, **keywords)
+            return RULES[call.function](self.context, *arguments, **keywords)
+        except (TypeError, ValueError, KeyError, IndexError, AttributeError, RuntimeError):
+            return None  # the rule does not know these arguments
+
+    def _converted(self, call: Call, real: Tensor, ids: Tensor) -> Tensor:
+        """Whole numbers are held exactly, also by a float of another precision; any other mixture is refused."""
+        first = next((self.trace.tensors[index] for index in refs_in(call.arguments)), real)
+        is_cast = call.function in CASTS
+        if (
+            real.dtype != self.dtype
+            and real.dtype not in WHOLE
+            and not (is_cast and first.dtype == torch.bool)
+        ):
+            raise Unrecordable(f"computes in {real.dtype}, and the state is {self.dtype}")
+        if real.dtype == torch.bool and call.function not in LOGICAL and call.function not in FILLS:
+            raise Unrecordable(f"calls {name_of(call.function)} on truth values")
+        if is_cast and real.dtype in WHOLE and first.dtype not in (real.dtype, torch.bool):
+            convert = (lambda x: x.where(1, 0)) if real.dtype == torch.bool else (lambda x: x.apply("trunc"))
+            return torch.from_numpy(self.context.each(convert, ids.numpy()))
+        return ids
+
+    def _define(self, operand: Operand, ids: np.ndarray) -> None:
+        """With the strides of the real tensor, so that a later reshape is a view of the ids if it is one of that."""
+        real = operand.real
+        ids = ids.reshape(real.shape)
+        if operand.index in self.watched:
+            ids = self.context.each(lambda x: x.apply("copy"), ids)
+        operand.ids = torch.empty_like(real, dtype=torch.int64, requires_grad=False).copy_(
+            torch.from_numpy(ids)
+        )
+
+    def _gradient(
+        self, outputs: Sequence[Operand], inputs: Sequence[Operand], grad_outputs: Any = None, **options: Any
+    ) -> list[np.ndarray] | None:
+        """`torch.autograd.grad` within the field."""
+        if options.get("is_grads_batched") or not all(x.is_live for x in inputs):
+            return None
+        context, samples, graph = self.context, self.samples, self.samples.graph
+        given = grad_outputs if isinstance(grad_outputs, tuple | list) else [grad_outputs] * len(outputs)
+        results, seeds = [], []
+        for output, seed in zip(outputs, given, strict=True):
+            ids = context.array(output)
+            weights = np.broadcast_to(context.array(1 if seed is None else seed), ids.shape)
+            pairs = samples.rows(
+                lambda a, b: Value(graph, np.hstack([a.slots, b.slots])), ids[..., None], weights[..., None]
+            )
+            ((order, _),) = samples.aligned(ids)
+            chosen = pairs.reshape(-1, 2)[order[0]] // (samples.count + 1)
+            results.append(chosen[:, 0])
+            seeds.append(chosen[:, 1])
+        found = []
+        for x in inputs:
+            ((order, sources),) = samples.aligned(context.array(x))
+            if len(order) != samples.count:
+                raise Mixed  # the gradient for what all samples share is a sum over them
+            value = Value(
+                graph, pull_back(graph, np.concatenate(results), np.concatenate(seeds), sources.slots)[0]
+            )
+            ids = np.empty(x.real.numel(), np.int64)
+            ids[order] = samples.labelled(
+                (value if options.get("create_graph") else value.apply("detach")).slots
+            )
+            found.append(ids.reshape(x.real.shape))
+        return found
+
+
+def _share_memory(ids: Tensor, other: Tensor | None) -> bool:
+    return other is not None and ids.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()

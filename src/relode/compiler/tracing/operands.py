@@ -1,0 +1,89 @@
+"""What a rule works with: the tensors of a call as arrays of ids, and ways to compute on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relode.compiler.graph.graph import Value
+from relode.compiler.tracing.flow import Unrecordable
+from relode.compiler.tracing.samples import Samples
+
+Axes = int | Sequence[int] | None
+
+
+class Operand:
+    """A tensor of the trace. Its `ids` are made when first needed, unless it is live."""
+
+    def __init__(self, index: int, real: Tensor, is_live: bool) -> None:
+        self.index, self.real, self.is_live = index, real, is_live
+        self.ids: Tensor | None = None
+
+
+class Context:
+    """`fixed` gathers the tensors whose values, as indices, have become part of the graph."""
+
+    def __init__(self, samples: Samples) -> None:
+        self.samples = samples
+        self.fixed: dict[int, Tensor] = {}
+
+    def ids(self, x: Any) -> Tensor:
+        """Of an operand, a number, or ids."""
+        if isinstance(x, bool | int | float):
+            return torch.from_numpy(self.samples.number(x))
+        if isinstance(x, np.ndarray):
+            return torch.from_numpy(x)
+        if not isinstance(x, Operand):
+            raise TypeError(f"an argument is a {type(x).__name__}")
+        if x.ids is None:
+            real = x.real
+            if (
+                type(real) not in (Tensor, torch.nn.Parameter)
+                or not real.is_cpu
+                or real.layout is not torch.strided
+            ):
+                raise Unrecordable("computes with a tensor that is sparse, of a subclass, or not on the CPU")
+            if real.is_complex() or real.dtype in (torch.float16, torch.bfloat16):
+                raise Unrecordable(f"computes with a tensor of {real.dtype}")
+            x.ids = torch.from_numpy(self.samples.capture(x.index, real.numel(), real.requires_grad)).view(
+                real.shape
+            )
+        return x.ids
+
+    def array(self, x: Any) -> np.ndarray:
+        return self.ids(x).numpy()
+
+    def plain(self, value: Any) -> Any:
+        """An argument that says how to move entries, and must be the same at every evaluation."""
+        if isinstance(value, Operand):
+            if value.is_live:
+                raise Unrecordable("takes a shape or an index from the time or the state")
+            return self.fixed.setdefault(value.index, value.real.detach().clone())
+        if isinstance(value, slice):
+            return slice(*map(self.plain, (value.start, value.stop, value.step)))
+        return type(value)(map(self.plain, value)) if isinstance(value, tuple | list) else value
+
+    def each(self, compute: Callable[..., Value], *operands: Any) -> np.ndarray:
+        """An elementwise function, with broadcasting."""
+        columns = (self.array(x)[..., None] for x in operands)
+        return self.samples.rows(lambda *values: compute(*(value[:, 0] for value in values)), *columns)
+
+    def reduced(self, compute: Callable[[Value], Value], x: Any, axes: Axes, keep: bool) -> np.ndarray:
+        """`compute` takes away the last axis, which holds all of `axes`."""
+        ids = self.array(x)
+        listed = range(ids.ndim) if axes in (None, (), []) else np.atleast_1d(axes).tolist()
+        chosen = sorted(axis % ids.ndim for axis in listed) if ids.ndim else []
+        rest = [axis for axis in range(ids.ndim) if axis not in chosen]
+        result = self.samples.rows(
+            compute, ids.transpose(rest + chosen).reshape(*(ids.shape[a] for a in rest), -1)
+        )
+        return np.expand_dims(result, tuple(chosen)) if keep else result
+
+    def along(self, compute: Callable[[Value], Value], x: Any, axis: int) -> np.ndarray:
+        """`compute` maps the last axis, which holds `axis`, to another."""
+        return np.moveaxis(self.samples.rows(compute, np.moveaxis(self.array(x), axis, -1)), -1, axis)
+
+    def dot(self, left: np.ndarray, right: np.ndarray, start: Any = 0) -> np.ndarray:
+        return self.samples.rows(lambda a, b, c: a.dot(b, c[:, 0]), left, right, self.array(start)[..., None])

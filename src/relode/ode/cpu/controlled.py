@@ -1,0 +1,259 @@
+"""The kernel that chooses its own steps, for the solve itself and for the continuous adjoint.
+
+All samples take the same steps, so the unknowns x are one vector: every block's y, and for the adjoint then every
+block's z, and the gradient g. A plan's steps are here segments, each crossed as s runs from 0 to 1. A method
+without an error estimate crosses each in one step.
+"""
+
+import math
+from typing import NamedTuple
+
+from numpy import ndarray
+
+from relode.compiler.llvm.loops import VECTOR
+from relode.ode.cpu import steps
+from relode.ode.cpu.compiling import inlined, kernel, part
+from relode.ode.cpu.simd import Vectors, lane_of, lane_sum, larger_size, moved, scalars, vectors
+from relode.ode.cpu.steps import Field, Plan, Work, copy, fill
+from relode.ode.methods import step_control
+from relode.ode.methods.step_control import (
+    DONE,
+    FIRST_GUESS,
+    PAUSED,
+    SPENT,
+    STALLED,
+    STALLED_AT_NAN,
+    StepControl,
+)
+
+next_size, trial_size = part(step_control.next_size), part(step_control.trial_size)
+first_size, is_too_small = part(step_control.first_size), part(step_control.is_too_small)
+# The entries of `progress`, from which a paused solve goes on.
+SEGMENT, PLACE, STRIDE, OUTPUT, TRIES, EVALUATIONS, ACCEPTED = range(7)
+
+
+class System(NamedTuple):
+    """The error's norm is the largest root mean square of a part of x: entry i is in `parts[i]`, which has
+    1 / `shares[part]` entries. The adjoint takes y from `stored[resets[segment]]` and adds `jumps[jumped[segment]]`
+    to z before a segment, unless the index is negative."""
+
+    blocks: int
+    length: int  # of x, in vectors
+    parts: ndarray
+    whole: ndarray  # for each vector, the part that holds all of it, or −1
+    shares: ndarray
+    sums: ndarray  # room for one number for each part
+    is_adjoint: bool
+    parameters: int  # that are in play at a time
+    resets: ndarray
+    jumped: ndarray
+    stored: ndarray
+    jumps: ndarray
+
+
+@part
+def _slope(
+    field: Field, plan: Plan, work: Work, system: System, segment: int, s: float, x: Vectors, out: Vectors
+) -> None:
+    """out = dx/ds: y′ = f, z′ = −(∂f/∂y)ᵀz and g′ = −(∂f/∂θ)ᵀz, each times the segment's length."""
+    record, states = work.rest, system.blocks * field.state
+    gradient, first = record + field.record, steps.first_node(plan, segment) * field.node
+    if system.is_adjoint:
+        fill(gradient, (system.parameters * field.gradient_lanes + VECTOR - 1) // VECTOR, 0.0)
+    for block in range(system.blocks):
+        at = block * field.state
+        copy(x + at, record, field.state)
+        steps.spread(plan.sizes[segment], block, field.lanes, work.sizes)
+        steps.evaluate(field, plan, work, block, segment, s, record, out + at)
+        for i in range(field.state):
+            out[at + i] *= work.sizes[i & (field.pitch - 1)]
+        if system.is_adjoint:
+            for i in range(field.state):
+                work.spare[i] = (0.0 - work.sizes[i & (field.pitch - 1)]) * x[states + at + i]
+            shifted = moved(gradient, -first * field.gradient_lanes)
+            steps.multiply(field, plan, work, segment, record, work.spare, out + (states + at), shifted)
+    if system.is_adjoint:
+        fill(out + 2 * states, system.length - 2 * states, 0.0)
+        for i in range(system.parameters):
+            total = scalars(gradient)[i] if field.gradient_lanes == 1 else lane_sum(gradient[i])
+            scalars(out + 2 * states)[first + i] = total
+
+
+@part
+def _norm(system: System, control: StepControl, error: Vectors, before: Vectors, after: Vectors) -> float:
+    for index in range(len(system.sums)):
+        system.sums[index] = 0.0
+    for i in range(system.length):
+        ratios = error[i] / (control.atol + control.rtol * larger_size(before[i], after[i]))
+        squares = ratios * ratios
+        if system.whole[i] >= 0:
+            system.sums[system.whole[i]] += lane_sum(squares)
+        else:
+            for lane in range(VECTOR):
+                system.sums[system.parts[i * VECTOR + lane]] += lane_of(squares, lane)
+    largest = 0.0
+    for index in range(len(system.sums)):
+        if system.shares[index] > 0:
+            mean = system.sums[index] * system.shares[index]
+            largest = max(largest, mean) if mean < math.inf else math.inf
+    return math.sqrt(largest)
+
+
+@part
+def _add(out: Vectors, start: Vectors, factor: float, x: Vectors, count: int) -> None:
+    for i in range(count):
+        out[i] = start[i] + factor * x[i]
+
+
+@part
+def _combine(
+    out: Vectors, start: Vectors, factor: float, weights: ndarray, size: float, slopes: Vectors, count: int
+) -> None:
+    """out = factor·start + size·Σ weights·slopes, in one pass."""
+    for i in range(count):
+        total = factor * start[i]
+        for stage in range(len(weights)):
+            if weights[stage] != 0:
+                total += size * weights[stage] * slopes[stage * count + i]
+        out[i] = total
+
+
+@inlined
+def _store(field: Field, system: System, x: Vectors, rows: ndarray) -> None:
+    for block in range(system.blocks):
+        steps.store(x + block * field.state, block, field.lanes, rows)
+
+
+@inlined
+def _enter(field: Field, system: System, segment: int, x: Vectors) -> None:
+    for block in range(system.blocks):
+        if system.resets[segment] >= 0:
+            steps.load(
+                system.stored[system.resets[segment]],
+                block,
+                field.lanes,
+                x + block * field.state,
+                field.state,
+            )
+        if system.is_adjoint and system.jumped[segment] >= 0:
+            z = x + (system.blocks + block) * field.state
+            steps.add(system.jumps[system.jumped[segment]], block, field.lanes, z)
+
+
+@inlined
+def _place(plan: Plan, output: int, segment: int) -> float:
+    """How far through a segment an output lies, or more than 1 if it is in none or a later one."""
+    return plan.places[output] if output < len(plan.outputs) and plan.outputs[output] == segment + 1 else 2.0
+
+
+@kernel
+def adapt(
+    memory: ndarray,
+    field: Field,
+    plan: Plan,
+    system: System,
+    control: StepControl,
+    order: int,
+    progress: ndarray,
+    knots: ndarray,
+    states: ndarray,
+    ends: ndarray,
+) -> int:
+    """Go on from `progress` until done, failed, or `knots` (2, steps) is full. x is at the start of `memory`.
+
+    Memory: x, two more like it, one for each stage, the `Work`, a record and the gradient. It starts as zeros.
+    `states`, unless empty, gets y at the outputs. `ends` gets y after the first step and where this call ends, and z.
+    """
+    count, stages, is_adaptive = system.length, len(plan.fractions), len(plan.error) > 0
+    x = vectors(memory, 0)
+    new, error, slopes = x + count, x + 2 * count, x + 3 * count
+    work = steps.work_in(slopes + stages * count, field, plan)
+    segment, s, stride, output = (
+        int(progress[SEGMENT]),
+        progress[PLACE],
+        progress[STRIDE],
+        int(progress[OUTPUT]),
+    )
+    tries, status, taken, has_slope, size, length = progress[TRIES], DONE, 0, s > 0, 0.0, 0.0
+    ratio = 0.0
+    while segment < len(plan.rows):
+        if taken == knots.shape[1]:
+            status = PAUSED
+            break
+        if size == 0:
+            if s == 0:
+                _enter(field, system, segment, x)
+            length = 0.0
+            for span in plan.sizes[segment]:
+                length = max(length, abs(span))
+        if not has_slope and (length > 0 or not is_adaptive):
+            _slope(field, plan, work, system, segment, s, x, slopes)
+            progress[EVALUATIONS] += 1
+            has_slope = True
+        end = 1.0
+        if length == 0 and is_adaptive:
+            copy(x, new, count)
+        else:
+            if not is_adaptive:
+                size = 1.0
+            elif size == 0 and stride:
+                size = min(stride / length, 2.0)
+            elif size == 0 and control.estimates_first_step:
+                slope = _norm(system, control, slopes, x, x)
+                trial = trial_size(_norm(system, control, x, x, x), slope, length)
+                _add(new, x, trial, slopes, count)
+                _slope(field, plan, work, system, segment, trial, new, error)
+                progress[EVALUATIONS] += 1
+                _add(error, error, -1.0, slopes, count)
+                size = first_size(trial, slope, _norm(system, control, error, x, x), length, order)
+            elif size == 0:
+                size = FIRST_GUESS
+            if is_adaptive:
+                size = min(size, control.max_step / length)
+                stride, tries = size * length, tries + 1
+                if is_too_small(size, s):
+                    status = STALLED if ratio < math.inf else STALLED_AT_NAN
+                    break
+                if tries > control.budget + length / control.max_step:
+                    status = SPENT
+                    break
+                end = min(s + size, 1.0, _place(plan, output + 1, segment) if control.reads_time else 1.0)
+                size = size if end == s + size else end - s
+            for stage in range(1, stages + 1):
+                _combine(new, x, 1.0, plan.halves[0, stage, :stage], end - s, slopes, count)
+                if stage < stages:
+                    place = end if plan.fractions[stage] >= 1 else s + plan.fractions[stage] * size
+                    _slope(field, plan, work, system, segment, place, new, slopes + stage * count)
+            progress[EVALUATIONS] += stages - 1
+            if is_adaptive:
+                _combine(error, new, 0.0, plan.error, size, slopes, count)
+                ratio = _norm(system, control, error, x, new)
+                size = next_size(size, ratio, order)
+                if ratio > 1:
+                    continue
+        while _place(plan, output, segment) <= end:
+            if states.size and plan.places[output] < end:
+                copy(x, error, count)
+                for stage in range(stages):
+                    weight = steps.dense_weight(plan.dense, stage, (plan.places[output] - s) / (end - s))
+                    _add(error, error, (end - s) * weight, slopes + stage * count, count)
+            if states.size:
+                _store(field, system, error if plan.places[output] < end else new, states[output])
+            output, tries = output + 1, 0.0
+        copy(new, x, count)
+        copy(slopes + (stages - 1) * count, slopes, count)
+        if progress[ACCEPTED] + taken == 0:
+            _store(field, system, x, ends[0])
+        knots[0, taken], knots[1, taken] = segment, end
+        s, has_slope, taken = end, True, taken + 1
+        if end == 1:
+            segment, s, size, tries, has_slope = segment + 1, 0.0, 0.0, 0.0, False
+        elif taken == knots.shape[1]:
+            stride = size * length
+    _store(field, system, x, ends[1])
+    if system.is_adjoint:
+        _store(field, system, x + system.blocks * field.state, ends[2])
+    progress[SEGMENT], progress[PLACE], progress[STRIDE], progress[OUTPUT] = segment, s, stride, output
+    progress[TRIES] = tries
+    progress[ACCEPTED] += taken
+    return status

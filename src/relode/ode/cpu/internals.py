@@ -1,0 +1,76 @@
+"""What the kernels need of Numba beyond its public interface. tests/test_internals.py says when one has moved."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from numba import types
+from numba.core import cgutils, compiler
+from numba.core.codegen import JITCodeLibrary
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
+
+__all__ = [
+    "NO_REFERENCE_COUNTS",
+    "cgutils",
+    "define_part",
+    "type_operator",
+    "wrap_compilation",
+]
+
+NO_REFERENCE_COUNTS = {"_nrt": False}
+
+
+class _Unfinished(JITCodeLibrary):
+    """Code that is only ever linked into a kernel. Numba would optimise it and emit machine code, again at
+    every level of nesting, which is most of the time that compiling takes."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+@cache
+def _compile(function: Callable[..., Any], kinds: tuple[types.Type, ...], inline: bool) -> Any:
+    flags: Any = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+    flags.nrt, flags.error_model, flags.forceinline = False, "numpy", inline
+    typing, target = cpu_target.typing_context, cpu_target.target_context
+    library = _Unfinished(target.codegen(), function.__name__)
+    return compiler.compile_internal(typing, target, library, function, kinds, None, flags, {})
+
+
+def define_part(function: Callable[..., Any], inline: bool) -> None:
+    """Let compiled code call `function`."""
+
+    class Template(AbstractTemplate):
+        key = staticmethod(function)
+
+        def generic(self, arguments: Any, _: Any) -> Any:
+            return _compile(function, tuple(map(types.unliteral, arguments)), inline).signature
+
+    infer_global(function, types.Function(Template))
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        compiled = _compile(function, signature.args, inline)
+        context.add_linking_libs([compiled.library])
+        return context.call_internal(builder, compiled.fndesc, signature, arguments)
+
+
+def type_operator(operator: Callable[..., Any], result: Callable[..., Any]) -> None:
+    """`result` gives the type of the operator's value from those of its operands, or None for others' types."""
+
+    @infer_global(operator)
+    class Template(AbstractTemplate):
+        def generic(self, arguments: Any, _: Any) -> Any:
+            kind = result(*arguments)
+            return kind(*arguments) if kind else None
+
+
+def wrap_compilation(jitted: Any, wrapper: Callable[[str, Callable[[Any], Any], Any], Any]) -> None:
+    """`wrapper(cache_folder, load_or_compile, signature)` then answers the first call with each signature."""
+    jitted.compile = partial(wrapper, jitted.stats.cache_path, jitted.compile)

@@ -1,0 +1,1 @@
+"""Jacobians of a discrete solve, and what they say about its stability."""

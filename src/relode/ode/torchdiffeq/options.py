@@ -1,0 +1,124 @@
+"""torchdiffeq's methods and options as steppers, where the kernels have them."""
+
+import math
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relode import limits
+from relode.ode.methods.grid import Grid, make_segments
+from relode.ode.methods.pairs import PAIRS
+from relode.ode.methods.step_control import MOST_GROWTH, MOST_SHRINKAGE, SAFETY, StepControl
+from relode.ode.methods.steppers import AdaptiveStepper, FixedStepper, Stepper
+from relode.ode.methods.tableaus import TABLEAUS, Tableau
+
+FIXED = {name: TABLEAUS[name] for name in ("euler", "midpoint", "heun2", "rk4")}
+FIXED["heun3"] = Tableau(3, (0, 1 / 3, 2 / 3), ((1 / 3,), (0, 2 / 3), (1 / 4, 0, 3 / 4)))
+# The options that the kernels take only at these values.
+FIXED_DEFAULTS = {"interp": "linear", "perturb": False, "grid_constructor": None}
+ADAPTIVE_DEFAULTS: dict[str, Any] = {"min_step": 0, "step_t": None, "jump_t": None, "dtype": torch.float64}
+ADAPTIVE_DEFAULTS |= {"safety": SAFETY, "ifactor": MOST_GROWTH, "dfactor": MOST_SHRINKAGE}
+NO_BREAKS = np.empty(0)
+
+
+class Unsupported(Exception):
+    """Why torchdiffeq is to take a call, or to refuse it in its own words."""
+
+
+def read_output_times(t: Any) -> np.ndarray:
+    """In their own dtype, in which torchdiffeq makes its grids."""
+    if (
+        not isinstance(t, Tensor)
+        or t.ndim != 1
+        or t.dtype not in (torch.float32, torch.float64)
+        or not t.is_cpu
+    ):
+        raise Unsupported("t is not a vector of float32 or float64 on the CPU")
+    if t.requires_grad and torch.is_grad_enabled():
+        raise Unsupported("the kernels give no gradient for the times")
+    times = t.numpy(force=True)
+    if len(times) < 2:
+        raise Unsupported("there is nothing to solve")
+    gaps = times[1:] - times[:-1]
+    if not (0 < gaps.min() <= gaps.max() < math.inf or -math.inf < gaps.min() <= gaps.max() < 0):
+        raise Unsupported("t is not strictly monotonic")
+    return times
+
+
+def read_method(
+    times: np.ndarray, dtype: torch.dtype, arguments: dict[str, Any], is_adjoint: bool
+) -> Stepper:
+    """From `method`, `options`, `rtol` and `atol`. For the adjoint, each interval is a solve from its end."""
+    method = "dopri5" if arguments["method"] is None else arguments["method"]
+    if not isinstance(method, str) or (method not in FIXED and method not in PAIRS):
+        raise Unsupported(f"the kernels do not have the method {method}")
+    if not isinstance(arguments["options"], dict | None):
+        raise Unsupported("the options are not a dict")
+    options = dict(arguments["options"] or {})
+    if is_adjoint and isinstance(options.get("norm"), str) and options["norm"] == "seminorm":
+        del options["norm"]
+    if method in FIXED:
+        step_size = _number(options, "step_size", 0.0)
+        _check_rest(options, FIXED_DEFAULTS)
+        grid = _fixed_grid(times.tobytes(), times.dtype, step_size, is_adjoint)
+        return FixedStepper(grid, FIXED[method], returns_nan=True)
+    rtol, atol = (_number(dict(arguments), name, math.nan) for name in ("rtol", "atol"))
+    if not max(rtol, atol) >= torch.finfo(dtype).eps / 4:
+        raise Unsupported(f"the tolerances are below what {dtype} resolves")
+    max_step, budget = (_number(options, name, math.inf) for name in ("max_step", "max_num_steps"))
+    control = StepControl(
+        rtol, atol, max_step, budget, _number(options, "first_step", 0.0), estimates_first_step=True
+    )
+    _check_rest(options, ADAPTIVE_DEFAULTS)
+    return AdaptiveStepper(
+        make_segments(times.astype(np.float64)[:, None], NO_BREAKS, is_adjoint), PAIRS[method], control
+    )
+
+
+def _number(options: dict[str, Any], name: str, default: float) -> float:
+    """Takes the option out."""
+    value = options.pop(name, None)
+    if value is None:
+        return default
+    if isinstance(value, np.generic) or (
+        isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
+    ):
+        value = value.item()
+    if not isinstance(value, int | float) or not value > 0:
+        raise Unsupported(f"{name} is not one positive number")
+    return float(value)
+
+
+def _check_rest(options: dict[str, Any], defaults: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name not in defaults or isinstance(value, Tensor | np.ndarray) or value != defaults[name]:
+            raise Unsupported(f"the kernels do not have the option {name}")
+
+
+@lru_cache(maxsize=16)
+def _fixed_grid(time_bytes: bytes, dtype: np.dtype, step_size: float, is_adjoint: bool) -> Grid:
+    times = points = np.frombuffer(time_bytes, dtype)
+    if step_size and abs(times[-1] - times[0]) / step_size > limits.STEPS * 10:
+        raise Unsupported("step_size asks for too many steps")
+    if step_size and is_adjoint:
+        points = np.concatenate(
+            [times[:1], *(_points(end, start, step_size)[-2::-1] for start, end in pairwise(times))]
+        )
+    elif step_size:
+        points = _points(times[0], times[-1], step_size)
+    steps, sizes = len(points) - 1, np.diff(points).astype(np.float64)[:, None]
+    where = np.zeros(steps, np.int64), np.zeros((steps, 1)), np.ones((steps, 1))
+    grid = Grid(points.astype(np.float64)[:, None], sizes, np.empty(0), *where)
+    return grid.with_outputs_at(times.astype(np.float64))
+
+
+def _points(start: Any, end: Any, step_size: float) -> np.ndarray:
+    """Steps of `step_size` and a shorter last one, rounded in the dtype of the ends."""
+    sign = np.sign(end - start)
+    count = math.ceil(abs(end - start) / step_size + 1)
+    points = sign * (np.arange(count - 1, dtype=start.dtype) * step_size + sign * start)
+    return np.concatenate([[start], points[1:][sign * points[1:] < sign * end], [end]])
