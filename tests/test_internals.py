@@ -3,6 +3,7 @@
 import argparse
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numba
 import pytest
@@ -14,6 +15,7 @@ import relode
 from relode.cli import internals as of_hydra
 from relode.compiler import internals as of_torch
 from relode.ode.cpu import internals as of_numba
+from relode.ode.torchdiffeq import internals as of_torchdiffeq
 from relode.training import internals as of_lightning
 
 PRIVATE = re.compile(
@@ -48,21 +50,28 @@ def test_optunas_sweeper_checks_an_override():
         of_hydra.check_searchable("optimizer.lr=interval(1,0)")
 
 
-def test_numba_compiles_a_part_into_a_kernel_that_is_wrapped():
+def test_numba_compiles_a_part_into_a_kernel_that_is_wrapped_and_cached():
     overridden = {name for name in vars(of_numba._Unfinished) if not name.startswith(("__", "_abc"))}
     assert overridden <= set(dir(of_numba.JITCodeLibrary))
 
-    def double(x):
-        return 2 * x
-
-    def wrapper(folder, load_or_compile, signature):
+    def wrapper(load_or_compile, signature):
         compiled.append(signature)
         return load_or_compile(signature)
 
-    compiled, kernel = [], numba.njit(lambda x: double(x) + 1, **of_numba.NO_REFERENCE_COUNTS)
+    compiled, saved = [], {}
+    files = SimpleNamespace(load=saved.get, save=saved.__setitem__)
+    kernel = numba.njit(double_and_one, **of_numba.NO_REFERENCE_COUNTS)
     of_numba.define_part(double, inline=False)
-    of_numba.wrap_compilation(kernel, wrapper)
-    assert [kernel(3), kernel(4), compiled] == [7, 9, [(numba.int64,)]]
+    of_numba.use_cache(kernel, of_numba.Cache(double_and_one, files=lambda *_: files), wrapper)
+    assert [kernel(3), kernel(4), compiled, len(saved)] == [7, 9, [(numba.int64,)], 1]
+
+
+def double(x):
+    return 2 * x
+
+
+def double_and_one(x):
+    return double(x) + 1
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -148,4 +157,4 @@ def test_pytorch_shows_a_modules_hooks_and_lends_it_parameters():
 def test_torchdiffeq_finds_the_parameters_of_a_replica():
     replica = nn.Linear(1, 1)._replicate_for_data_parallel()
     replica.weight = 2 * torch.ones(1, 1, requires_grad=True)
-    assert of_torch.adjoint_parameters(replica) == (replica.weight,)
+    assert of_torchdiffeq.adjoint_parameters(replica) == (replica.weight,)

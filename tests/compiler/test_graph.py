@@ -14,6 +14,7 @@ from relode.compiler.llvm.elementary import CODE
 from relode.ode.arguments import read_inputs
 from relode.ode.cpu.engine import FusedEngine
 from relode.ode.cpu.launch import Launch
+from relode.ode.methods.engine import Procedure
 from relode.ode.methods.grid import make_grid
 from relode.ode.methods.tableaus import TABLEAUS
 from relode.ode.problem import Problem
@@ -85,8 +86,8 @@ def test_a_graph_built_by_hand_has_the_time_inputs_and_values_for_each_sample():
     times, inputs, solver = np.array([[0], [0.4], [1.0]]), torch.randn(3, 5, 1).double(), relode.Adaptive()
 
     problem = Problem(None, y0, read_inputs(inputs, "linear", times, y0))
-    engine = FusedEngine(GraphField(graph, [weight], 5, own=own), problem, relode.Stats(), reads_time=True)
-    found = engine.solve(solver.stepper(times, lambda: np.empty(0), has_inputs=True), checkpoints=False)
+    engine = FusedEngine.of(GraphField(graph, [weight], 5, own=own), problem, relode.Stats(), reads_time=True)
+    found = engine.solve(Procedure(solver.stepper(times, lambda: np.empty(0), has_inputs=True)))
     expected = relode.solve(
         lambda t, y, u: own * u * t.cos() - weight * y,
         y0,

@@ -2,10 +2,12 @@
 
 import inspect
 import math
+from functools import partial
 
 import pytest
 import torch
 import torchdiffeq
+from routes import ROUTES
 from torch import nn
 
 import relode
@@ -114,17 +116,17 @@ def test_the_adjoint_reaches_only_its_adjoint_params():
     assert found[-1] is None
 
 
-def test_a_tensor_that_the_adjoint_would_miss_is_flagged():
-    field = Net()
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_adjoint_reaches_every_tensor_that_the_field_uses_once(route):
+    field, y0 = Net(), torch.ones(2).double()
     del field.log_rate
-    field.log_rate = field.unused.sum()  # made of a parameter, which the adjoint reaches through it
-    found = results(relode, "odeint_adjoint", field, torch.ones(2).double(), method="rk4", backend="fused")
-    torch.testing.assert_close(
-        found, results(torchdiffeq, "odeint_adjoint", field, torch.ones(2).double(), method="rk4")
-    )
-    field.log_rate = torch.zeros((), requires_grad=True)
-    with pytest.warns(relode.AccuracyWarning, match="adjoint_params"):
-        relode.odeint_adjoint(field, torch.ones(2).double(), TIMES)
+    code = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    for source in (field.unused, code):
+        gradients = []
+        for odeint in (partial(ROUTES[route], relode.odeint_adjoint), torchdiffeq.odeint):
+            field.log_rate = source.sum() / 2
+            gradients += torch.autograd.grad(odeint(field, y0, TIMES)[-1].sum(), source)
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=0)
 
 
 class Called(Net):
@@ -136,13 +138,19 @@ class Called(Net):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"method": "fehlberg2", "rtol": 1e-3, "atol": 1e-3}, "method fehlberg2"),
+        (
+            {"method": "fehlberg2", "rtol": 1e-3, "atol": 1e-3, "options": {"max_step": 0.05}},
+            "method fehlberg2",
+        ),
         ({"method": "explicit_adams"}, "method explicit_adams"),
         ({"method": "rk4", "options": {"step_size": 0.2, "interp": "cubic"}}, "option interp"),
         ({"method": "euler", "options": {"perturb": True}}, "option perturb"),
         ({"options": {"jump_t": torch.tensor([0.5])}, "rtol": 1e-3}, "option jump_t"),
         ({"options": {"norm": lambda error: error.abs().max()}, "rtol": 1e-3}, "option norm"),
-        ({"times": TIMES.clone().requires_grad_(), "method": "rk4"}, "gradient for the times"),
+        (
+            {"times": TIMES.clone().requires_grad_(), "method": "rk4", "options": {"step_size": 0.1}},
+            "times that lie",
+        ),
         ({"field": Called(), "method": "euler"}, "callbacks"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -64,8 +64,8 @@ def test_both_backends_fail_alike(fault, activation):
 
 def test_a_failure_in_the_adjoint_says_so():
     y0 = ONE.clone().requires_grad_()
-    back = Adaptive(budget=3)
-    states = solve(lambda t, y: torch.cos(40 * t) * y, y0, [0, 1], gradient="adjoint", adjoint_solver=back)
+    solvers = {"solver": FixedStep("euler", 2), "adjoint_solver": Adaptive(budget=3)}
+    states = solve(lambda t, y: torch.cos(40 * t) * y, y0, [0, 1], gradient="adjoint", **solvers)
     with pytest.raises(SolveError, match=r"adjoint's backward solve.*budget"):
         states.sum().backward()
 

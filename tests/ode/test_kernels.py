@@ -185,7 +185,7 @@ def test_a_weight_of_another_shape_is_refused_and_not_read_past_its_end():
 
 
 @pytest.mark.posix
-def test_the_first_compile_is_announced_and_later_processes_reuse_it(tmp_path):
+def test_the_first_compile_is_announced_and_later_processes_reuse_or_mend_it(tmp_path):
     """Beside this kernel's source nothing can be written, as in a read-only install."""
     (tmp_path / "__pycache__").touch()
     (tmp_path / "tiny.py").write_text(
@@ -194,7 +194,7 @@ def test_the_first_compile_is_announced_and_later_processes_reuse_it(tmp_path):
         "def double(x): return 2 * x\n"
         "print(kernel(double)(21))\n"
     )
-    source = os.path.join(relode.__path__[0], "ode", "fused", "compiling.py")  # noqa: PTH118
+    source = os.path.join(relode.__path__[0], "ode", "cpu", "compiling.py")  # noqa: PTH118
 
     def run(cache):
         variables = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
@@ -207,4 +207,28 @@ def test_the_first_compile_is_announced_and_later_processes_reuse_it(tmp_path):
 
     assert "the first time only" in run(tmp_path / "home")
     assert run(tmp_path / "home") == ""
+    (stored,) = (tmp_path / "home").rglob("*.nbc")
+    stored.write_bytes(stored.read_bytes()[:-1000] + bytes(1000))
+    assert "damaged" in run(tmp_path / "home")
+    assert run(tmp_path / "home") == ""
+    stored.unlink(), stored.mkdir()  # It cannot be written, as on a full disk.
+    assert "goes on without keeping" in run(tmp_path / "home")
     assert "NUMBA_CACHE_DIR" in run(tmp_path / "__pycache__")
+
+
+@pytest.mark.posix
+def test_an_interrupt_stops_a_long_solve_by_fixed_steps():
+    """Uninterrupted, it would take hours."""
+    program = (
+        "import os, signal, threading, torch, relode\n"
+        "field = relode.MLPField(2, [64, 64]).requires_grad_(False)\n"
+        "def solve(samples, steps):\n"
+        "    solver = relode.FixedStep('rk4', steps)\n"
+        "    relode.solve(field, torch.ones(samples, 2), [0, 1], solver=solver, backend='fused')\n"
+        "solve(200_000, 1)\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()\n"
+        "solve(200_000, 100_000)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
+    assert "KeyboardInterrupt" in done.stderr

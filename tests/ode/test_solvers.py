@@ -57,8 +57,9 @@ def test_method_names_mean_what_they_mean_in_torchdiffeq(method):
 
 
 @pytest.mark.parametrize("backend", ["torch", "fused"])
-@pytest.mark.parametrize("method", PAIRS)
+@pytest.mark.parametrize("method", [name for name in PAIRS if name != "adaptive_heun"])
 def test_adaptive_steps_are_torchdiffeqs_from_the_same_first_step(method, backend):
+    """Its adaptive_heun starts each step with the slope at the last one's Euler estimate."""
     times, options = ONE.new_tensor([0, 2]), {"first_step": 0.1, "step_t": ONE.new_tensor([2])}
     expected = torchdiffeq.odeint(
         lambda t, y: y.cos(), ONE, times, rtol=1e-4, atol=1e-4, method=method, options=options

@@ -1,6 +1,7 @@
-"""What PyTorch and torchdiffeq offer only under private names. tests/test_internals.py says when one has moved."""
+"""What PyTorch offers only under private names. tests/test_internals.py says when one has moved."""
 
-from contextlib import AbstractContextManager
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +26,11 @@ def is_traced() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or torch.compiler.is_compiling()
     )
+
+
+def is_transformed() -> bool:
+    """Whether this runs within a function of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -67,10 +73,9 @@ def with_parameters(module: nn.Module, weights: dict[str, Tensor]) -> AbstractCo
     return _reparametrize_module(module, weights, tie_weights=True)
 
 
-def adjoint_parameters(module: nn.Module) -> tuple[Tensor, ...]:
-    """Those that torchdiffeq's adjoint takes by default."""
-    if getattr(module, "_is_replica", False):  # under DataParallel they are plain attributes
-        from torchdiffeq._impl.adjoint import find_parameters
+def uncompiled() -> AbstractContextManager:
+    """While a field is watched, a `torch.compile`d layer in it runs as it is, or Dynamo would compile the watcher too.
 
-        return tuple(find_parameters(module))
-    return tuple(module.parameters())
+    No layer is compiled unless Dynamo has been loaded, which takes seconds.
+    """
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

@@ -6,11 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from relode.compiler.graph.graph import Graph, Value
+from relode.compiler.graph.graph import Graph, Value, concatenate
+from relode.compiler.graph.interpreter import Interpreter
 from relode.compiler.graph.module import GraphModule
 from relode.equations.lowering import SystemLowering, first_weights, unit_scales, weight_count
 from relode.equations.system import parse
 from relode.errors import InputError
+from relode.ode.switches import SWITCHING
+
+
+class _NotingSwitches(SystemLowering):
+    """`distances` collects what passes zero where each inequality flips."""
+
+    distances: list[Value]
+
+    def switch(self, holds: Value, distance: Value) -> Value:
+        self.distances.append(distance)
+        return holds
 
 
 class Equations(GraphModule):
@@ -37,12 +49,16 @@ class Equations(GraphModule):
             source = graph.append(kind, len(names))
             values |= {name: source[index] for index, name in enumerate(names)}
         nets = [(graph.parameter(weight_count(count)), graph.data(2 * count + 1)) for count in counts]
-        lowering = SystemLowering(system, graph, values, nets)
+        lowering = _NotingSwitches(system, graph, values, nets)
+        lowering.distances = []
         lowering.define([name for name in system.order if name in needed], system.definitions)
         scales = torch.tensor(
             [scale for count in counts for scale in unit_scales(count)], dtype=torch.float64
         )
         super().__init__(graph.finish(lowering.joined(results)), scales)
+        if moving := [distance for distance in lowering.distances if _moves(graph, distance)]:
+            self._switches = Interpreter(graph.extended().finish(concatenate(moving)))
+            SWITCHING.add(self)
         self.text, self.states, self.inputs, self._names = text, list(system.states), inputs, list[str]()
         first = [(name, scales.new_tensor(own.guess)) for name, own in system.unknowns.items()]
         for name, value in (
@@ -54,6 +70,10 @@ class Equations(GraphModule):
                 name += "_"
             self.register_parameter(name, nn.Parameter(value))
             self._names.append(name)
+
+    def _distances(self, t: Tensor | float, y: Tensor, u: Tensor | None = None) -> Tensor:
+        """For each switch that moves, what passes zero where it flips."""
+        return self._evaluate(self._switches, t, y, u)
 
     def _weights(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._names]
@@ -70,7 +90,11 @@ class Equations(GraphModule):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The graph is made anew from the text."""
-        return type(self), (self.text,), {key: x for key, x in vars(self).items() if key != "_interpreter"}
+        return (
+            type(self),
+            (self.text,),
+            {key: x for key, x in vars(self).items() if not isinstance(x, Interpreter)},
+        )
 
     def extra_repr(self) -> str:
         return f"states={self.states}, inputs={self.inputs}"
@@ -82,3 +106,8 @@ class Observed(Equations):
     def __init__(self, text: str, outputs: Sequence[str]) -> None:
         vars(self)["_outputs"] = outputs
         super().__init__(text)
+
+
+def _moves(graph: Graph, distance: Value) -> bool:
+    """A switch on the time or the inputs alone flips at the same moment, whatever the start and the unknowns are."""
+    return any(node.op in ("state", "parameter") for node in graph.needed_for([distance.slots]))

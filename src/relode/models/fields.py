@@ -3,13 +3,10 @@
 import copy
 import inspect
 import pickle
-from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
-from relode import limits
-from relode.errors import InputError
 from relode.keys import Flat
 from relode.models.options import FieldOptions
 from relode.ode.fields import FIELDS
@@ -30,13 +27,6 @@ def field_spec(options: FieldOptions, width: int, **defaults: Any) -> dict[str, 
     spec = {"kind": options.kind, "state" if options.kind == "mlp" else "width": width, **defaults, **own}
     if spec.get("control") == "constant" and options.nodes is None:
         spec["nodes"] = 1
-    if options.kind == "mlp":
-        sizes = pairwise([width, *spec.get("hidden", ()), width])
-        if (count := spec.get("nodes", 1) * sum(a * b for a, b in sizes)) > limits.WEIGHTS:
-            raise InputError(
-                f"The field would have {count:,} weights, past the limit of {limits.WEIGHTS:,}. "
-                "Use a smaller field.hidden, or fewer field.nodes."
-            )
     return spec
 
 

@@ -1,4 +1,4 @@
-"""Choosing between the compiled kernels and PyTorch."""
+"""Choosing between the compiled kernels and PyTorch, for `solve` and for torchdiffeq's functions alike."""
 
 import os
 from collections.abc import Sequence
@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from relode.compiler.graph.field import GraphField
+from relode.compiler.graph.field import GraphField, Unguarded
 from relode.compiler.graph.module import GraphModule, module_field
 from relode.compiler.graph.operations import cost_of
 from relode.compiler.internals import is_traced
 from relode.compiler.tracing.recorded import Recording
 from relode.errors import InputError, suggest
 from relode.ode.arguments import controls_in
+from relode.ode.eager.engine import EagerEngine
 from relode.ode.fields.base import ControlledField
 from relode.ode.fields.chain import chain_field, is_plain, is_unchanged
 from relode.ode.fields.conv import ConvField
+from relode.ode.methods.engine import Engine, Procedure
 from relode.ode.problem import Problem, Scheme, checked
 from relode.ode.solvers import Stats
+from relode.ode.tuples import Adapter
 from relode.timing import off_the_clock
 
 BACKENDS = ("auto", "torch", "fused")
@@ -31,6 +34,7 @@ SMALL_EVALUATION = 100 * MOST_FUSED_WEIGHTS
 # Numba's own switch, read here so that choosing PyTorch need not load Numba.
 IS_JIT_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 TOO_WIDE = "the field is so wide that PyTorch is faster"
+UNGUARDED = "the field met an index out of range, an integer that its floats cannot hold, or a NaN"
 WRAPS_A_CONTROL = "the field wraps or changes a built-in one whose weights have several nodes"
 
 
@@ -52,6 +56,32 @@ class Choice(NamedTuple):
         if stats is not None:
             stats.backend, stats.reason = "torch" if self.reason else "fused", self.reason
         return self
+
+    def engine(self, problem: Problem, stats: Stats) -> Engine:
+        if self.field is None:
+            return EagerEngine.of(problem, stats, self.recording)
+        from relode.ode.cpu.engine import FusedEngine
+
+        reads_time = self.recording.reads_time if self.recording else self.reads_time
+        return FusedEngine.of(self.field, problem, stats, reads_time)
+
+
+def run(problem: Problem, procedure: Procedure, backend: str, stats: Stats) -> Tensor:
+    """The states at the outputs, from the engine that `backend` and the field allow."""
+    schemes = [Scheme(problem, stepper.grid, stepper.tableau) for stepper in procedure.steppers]
+    choice, counted = choose(backend, problem, schemes).settle(backend, stats), stats.forward_evaluations
+    try:
+        return choice.engine(problem, stats).solve(procedure)
+    except Unguarded:
+        assert choice.field is not None
+        choice.field.uncount()
+        stats.forward_evaluations = counted
+    return (
+        Choice(None, UNGUARDED, choice.recording)
+        .settle(backend, stats)
+        .engine(problem, stats)
+        .solve(procedure)
+    )
 
 
 @cache
@@ -93,7 +123,7 @@ def choose(backend: str, problem: Problem, schemes: Sequence[Scheme], at_any_wid
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     call = partial(_call, time, field, arguments[len(tensors) :])
     recording = Recording(
-        getattr(field, "field", field) if problem.shapes else field,
+        field.field if isinstance(field, Adapter) else field,
         call,
         tensors,
         problem.shapes or [tuple(y0.shape)],
@@ -106,7 +136,7 @@ def choose(backend: str, problem: Problem, schemes: Sequence[Scheme], at_any_wid
         reason = WRAPS_A_CONTROL
     if reason is None and problem.time_dtype is not None and recording.reads_time:
         reason = f"{y0.dtype} cannot tell the times apart"
-    return Choice(None, reason, recording) if reason else recorded_choice(recording, at_any_width)
+    return Choice(None, reason, recording) if reason else _recorded_choice(recording, at_any_width)
 
 
 def choose_for_jacobian(backend: str, scheme: Scheme, y0: Tensor, each: bool) -> Choice:
@@ -123,7 +153,7 @@ def choose_for_jacobian(backend: str, scheme: Scheme, y0: Tensor, each: bool) ->
     return choice
 
 
-def recorded_choice(recording: Recording, at_any_width: bool) -> Choice:
+def _recorded_choice(recording: Recording, at_any_width: bool) -> Choice:
     def is_too_wide(weights: int, work: int) -> bool:
         return not at_any_width and weights > MOST_FUSED_WEIGHTS and max(work, 8 * weights) > SMALL_EVALUATION
 
@@ -138,7 +168,7 @@ def recorded_choice(recording: Recording, at_any_width: bool) -> Choice:
     )
 
 
-def state_obstacle(y0: Tensor) -> str | None:
+def _state_obstacle(y0: Tensor) -> str | None:
     if not y0.is_cpu:
         return f"the kernels run on the CPU, and the state is on {y0.device}"
     if y0.dtype not in (torch.float32, torch.float64):
@@ -156,7 +186,7 @@ def state_obstacle(y0: Tensor) -> str | None:
 
 def _obstacle(problem: Problem, schemes: Sequence[Scheme]) -> str | None:
     grid = schemes[0].grid
-    if reason := state_obstacle(problem.y0):
+    if reason := _state_obstacle(problem.y0):
         return reason
     if len(grid) == 0:
         return "there is nothing to solve"

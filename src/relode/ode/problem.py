@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from relode.compiler.internals import was_written
 from relode.errors import InputError
@@ -109,3 +109,8 @@ def checked(slope: Any, state: Tensor) -> Tensor:
             "relode.odeint a complex state."
         )
     return slope.to(state.dtype)
+
+
+def trainable(field: Field) -> dict[str, Tensor]:
+    named = field.named_parameters() if isinstance(field, nn.Module) else ()
+    return {name: weight for name, weight in named if weight.requires_grad}

@@ -18,15 +18,16 @@ from relode.ode.arguments import (
     read_times,
     time_dtype,
 )
-from relode.ode.backends import Choice, check_backend, choose
+from relode.ode.backends import check_backend, run
 from relode.ode.drive import Drive
-from relode.ode.eager.engine import EagerEngine
 from relode.ode.fields.base import ControlledField
 from relode.ode.methods import failures
-from relode.ode.methods.steppers import FixedStepper, Retracing, Stepper
+from relode.ode.methods.engine import Procedure, Retracing, Stepper
+from relode.ode.methods.steppers import FixedStepper
 from relode.ode.moving_times import movable, with_moving_times
 from relode.ode.problem import Problem, Scheme
 from relode.ode.solvers import Adaptive, Solver, Stats
+from relode.ode.switches import with_switches
 from relode.ode.tuples import TupleField, joined, parted, shapes_of
 
 GRADIENTS = ("direct", "adjoint", "checkpoint")
@@ -105,19 +106,19 @@ def solve(
             raise InputError(
                 "Leapfrog cannot solve the adjoint equation. Give the adjoint a solver of its own."
             )
-    run = partial(
-        _run, stepper=stepper, plan=plan, gradient=gradient, backend=backend, stats=stats or Stats()
-    )
+    procedure = Procedure(stepper, plan, checkpoints=gradient == "checkpoint" and torch.is_grad_enabled())
+    stats = stats or Stats()
     try:
-        states = run(problem)
+        states = run(problem, procedure, backend, stats)
     except RuntimeError as error:
         if problem.time_dtype is None or isinstance(error, RelodeError):
             raise
-        states = run(problem._replace(time_dtype=None))
+        states = run(problem._replace(time_dtype=None), procedure, backend, stats)
         failures.warn(
             f"The field fails with t in float64 ({error}), and {state.dtype} rounds these times by over a "
             "thousandth of their gaps. Count them from the first."
         )
+    states = with_switches(states, problem, points)
     return parted(states, shapes) if shapes else states
 
 
@@ -134,25 +135,5 @@ def check_choices(solver: Solver, gradient: str, adjoint_solver: Solver | None, 
 def solve_scheme(scheme: Scheme, y0: Tensor, gradient: str, backend: str, stats: Stats) -> Tensor:
     """A fixed-step solve with its exact discrete gradient, for an optimiser, whose trial points may be unstable."""
     stepper = FixedStepper(scheme.grid, scheme.tableau).as_layers()
-    return _run(scheme.problem._replace(y0=y0), stepper, None, gradient, backend, stats)
-
-
-def _run(
-    problem: Problem, stepper: Stepper, plan: Retracing | None, gradient: str, backend: str, stats: Stats
-) -> Tensor:
-    schemes = [
-        Scheme(problem, each.grid, each.tableau) for each in (stepper, *([plan.stepper] if plan else []))
-    ]
-    engine = engine_for(choose(backend, problem, schemes).settle(backend, stats), problem, stats)
-    if plan is not None:
-        return engine.solve_for_adjoint(stepper, plan)
-    return engine.solve(stepper, gradient == "checkpoint" and torch.is_grad_enabled())
-
-
-def engine_for(choice: Choice, problem: Problem, stats: Stats) -> Any:
-    if choice.field is None:
-        return EagerEngine(problem, stats, choice.recording)
-    from relode.ode.cpu.engine import FusedEngine  # it loads Numba
-
-    reads_time = choice.recording.reads_time if choice.recording else choice.reads_time
-    return FusedEngine(choice.field, problem, stats, reads_time)
+    procedure = Procedure(stepper, checkpoints=gradient == "checkpoint" and torch.is_grad_enabled())
+    return run(scheme.problem._replace(y0=y0), procedure, backend, stats)

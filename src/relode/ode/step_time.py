@@ -44,6 +44,15 @@ class StepTime(NamedTuple):
         return int(first), shares
 
 
+def outside_the_step(field: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls the field as another library's solver would, so that a built-in one reads the time itself."""
+    token = _current.set(None)
+    try:
+        return field(*arguments)
+    finally:
+        _current.reset(token)
+
+
 def step_time_of(t: Tensor | float, control: Control | None = None) -> StepTime:
     """The step that `t` belongs to, or else the instant that it names, brought within the `control`'s horizon:
     other libraries' solvers step past the end. A control with one node needs neither."""

@@ -1,4 +1,4 @@
-"""A tuple of tensors as one flat state."""
+"""A tuple of tensors as one flat state, and a user's field as one of that."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from relode.errors import InputError
+
+_BLANK = vars(nn.Module())
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
@@ -28,13 +30,22 @@ def shapes_of(y0: Sequence[Any]) -> list[tuple[int, ...]]:
     return [tuple(part.shape) for part in y0]
 
 
-class TupleField(nn.Module):
-    """A field of tuples, as one of the flat state."""
+class Adapter(nn.Module):
+    """Stands between an engine and the user's `field`. A state that is a tuple has parts of these `shapes`."""
+
+    field: Any
+    shapes: Sequence[tuple[int, ...]]
 
     def __init__(self, field: Any, shapes: Sequence[tuple[int, ...]]) -> None:
-        super().__init__()
-        self.field, self.shapes = field, shapes
+        # Module's own constructor and assignments would take a twentieth of a small solve's time.
+        registered = {"field": field} if isinstance(field, nn.Module) else {}
+        vars(self).update(_BLANK, _modules=registered, field=field, shapes=shapes)
 
+    def __call__(self, *arguments: Any) -> Tensor:
+        return self.forward(*arguments)
+
+
+class TupleField(Adapter):
     def forward(self, t: Tensor, y: Tensor, *inputs: Tensor) -> Tensor:
         slopes = self.field(t, parted(y, self.shapes), *inputs)
         found = (

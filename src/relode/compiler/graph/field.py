@@ -1,7 +1,7 @@
 """A graph together with the numbers that it is to run on: what a front end hands to the kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,10 @@ from torch import Tensor
 
 from relode.compiler.graph.graph import Graph
 from relode.compiler.graph.interpreter import Interpreter
+
+
+class Unguarded(Exception):
+    """A guarded graph has given a NaN, which may stand for something that only PyTorch can compute or refuse."""
 
 
 @dataclass
@@ -27,11 +31,21 @@ class GraphField:
     layout: np.ndarray | None = None
     own: Tensor | None = None
     nodes: int = 1
+    is_guarded: bool = False  # whether its slope is NaN where an index is out of range, or an integer inexact
 
     @property
     def sources(self) -> Sequence[Tensor]:
         """What gets a gradient, other than y0."""
         return self.weights if self.own is None else [*self.weights, self.own]
+
+    def nudged(self, nudge: Callable[[Tensor], Tensor]) -> "GraphField":
+        """The same field at other weights."""
+        own = nudge(self.own) if self.own is not None and self.own.requires_grad else self.own
+        weights = [nudge(weight) if weight.requires_grad else weight for weight in self.weights]
+        return replace(self, weights=weights, own=own)
+
+    def uncount(self) -> None:
+        """Takes back all that `count` was told, since the solve is to begin again in PyTorch."""
 
     def count(self, evaluations: int) -> None:
         """Called with the number of evaluations that the kernels have made in the field's place."""

@@ -1,5 +1,7 @@
 """Functions that are made of the operations, with PyTorch's values and derivatives at kinks."""
 
+import numpy as np
+
 from relode.compiler.graph.graph import Operand, Value
 
 # Higher whole powers go through the logarithm.
@@ -14,7 +16,8 @@ def power(x: Value, exponent: Operand) -> Value:
     if abs(exponent) > MOST_MULTIPLIED_POWER or exponent % 1:
         return x.apply("pow", exponent)
     if exponent < 0:
-        return 1 / power(x, -exponent)
+        # In the other order, the gradient at infinity would be NaN.
+        return power(1 / x, -exponent)
     if exponent < 2:
         return x if exponent else x.graph.apply("where", 1, 1, x)
     half = power(x, exponent // 2)
@@ -27,11 +30,11 @@ def sign(x: Value) -> Value:
 
 def maximum(a: Value, b: Operand) -> Value:
     """The mean at a tie shares the gradient out, and passes a NaN on."""
-    return (a < b).where(b, (a > b).where(a, (a + b) * 0.5))
+    return (a < b).where(b, (a > b).where(a, a * 0.5 + b * 0.5))
 
 
 def minimum(a: Value, b: Operand) -> Value:
-    return (a > b).where(b, (a < b).where(a, (a + b) * 0.5))
+    return (a > b).where(b, (a < b).where(a, a * 0.5 + b * 0.5))
 
 
 def clamp(x: Value, low: "Operand | None" = None, high: "Operand | None" = None) -> Value:
@@ -58,11 +61,27 @@ def norm(x: Value) -> Value:
 
 def largest(x: Value) -> Value:
     """The maximum over the last axis. Entries that tie for it share the gradient equally."""
+    top = _top(x)
+    gaps = x - top
+    ties = gaps.apply("equal", 0)  # An infinite maximum has none.
+    return top[..., 0] + ties.where(gaps, 0).sum() / clamp(ties.sum(), 1)
+
+
+def _top(x: Value) -> Value:
+    """The maximum as an axis of length 1, without a gradient."""
     top = x.apply("detach")
     while (count := top.shape[-1]) > 1:
         top = maximum(top[..., : (count + 1) // 2], top[..., count // 2 :])
-    ties = x.apply("equal", top)
-    return ties.where(x, 0).sum() / ties.sum()
+    return top
+
+
+def cumulative_sum(x: Value) -> Value:
+    """Over the last axis, by doubling the reach of each entry's sum."""
+    reach = 1
+    while reach < x.shape[-1]:
+        sums = x[..., reach:] + x[..., :-reach]
+        x, reach = Value(x.graph, np.concatenate([x.slots[..., :reach], sums.slots], axis=-1)), 2 * reach
+    return x
 
 
 def standardised(x: Value, epsilon: Operand) -> Value:
@@ -72,14 +91,12 @@ def standardised(x: Value, epsilon: Operand) -> Value:
 
 
 def softmax(x: Value) -> Value:
-    weights = (x - largest(x).apply("detach")[..., None]).apply("exp")
+    weights = (x - _top(x)).apply("exp")
     return weights / weights.sum()[..., None]
 
 
 def look_up(table: Value, index: Value) -> Value:
-    """table[..., index], counted from the end if negative, and NaN if there is no such entry."""
+    """table[..., index], counted from the end if negative. The other entries may be NaN."""
     count = table.shape[-1]
-    chosen = (
-        (index < 0).where(index + count, index)[..., None].apply("equal", table.graph.constant(range(count)))
-    )
-    return table.dot(chosen) / chosen.sum()
+    place = (index < 0).where(index + count, index)
+    return place[..., None].apply("equal", table.graph.constant(range(count))).where(table, 0).sum()

@@ -6,6 +6,7 @@ Each number that the field reads or computes for one sample has a slot. A node f
 
 import copy
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +14,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 ZERO, ONE = 0, 1  # the slots of these constants
+NODE_OPERATIONS = 256  # what the smallest node counts as, since each takes time to compile
 Operand: TypeAlias = "Value | float"
+
+
+class TooLarge(Exception):
+    """The graph would outgrow its `room`."""
 
 
 class Node(NamedTuple):
@@ -63,6 +69,7 @@ class Value:
         first = np.broadcast_to(graph.slots(start), shape)
         if left.size == 0:
             return Value(graph, first)
+        graph.reserve(left.size)
         operands = left.reshape(-1, terms), right.reshape(-1, terms), first.reshape(-1)
         return graph.append("dot", first.size, operands).reshape(*shape)
 
@@ -122,7 +129,8 @@ class Graph:
 
     slope: np.ndarray
 
-    def __init__(self) -> None:
+    def __init__(self, room: float = math.inf) -> None:
+        self.room = room  # for further operations, until it is finished
         self.nodes: list[Node] = []
         self.size = 0
         self.constants: dict[int, np.ndarray] = {}  # by their first slot
@@ -154,12 +162,19 @@ class Graph:
 
     def apply(self, op: str, *operands: Operand) -> Value:
         arrays = np.broadcast_arrays(*map(self.slots, operands))
+        self.reserve(arrays[0].size)
         flat = tuple(array.reshape(-1) for array in arrays)
         return self.append(op, arrays[0].size, flat).reshape(*arrays[0].shape)
 
     def finish(self, slope: Value) -> "Graph":
-        self.slope = slope.slots.reshape(-1)
+        self.slope, self.room = slope.slots.reshape(-1), math.inf
         return self
+
+    def reserve(self, operations: int) -> None:
+        """For a node, before any memory is taken for it."""
+        self.room -= max(operations, NODE_OPERATIONS)
+        if self.room < 0:
+            raise TooLarge
 
     def append(self, op: str, size: int, operands: tuple[np.ndarray, ...] = ()) -> Value:
         node = Node(op, self.size, size, operands)

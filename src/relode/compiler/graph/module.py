@@ -25,6 +25,10 @@ class GraphModule(nn.Module):
         raise NotImplementedError
 
     def forward(self, t: Tensor | float, y: Tensor, u: Tensor | None = None) -> Tensor:
+        return self._evaluate(self._interpreter, t, y, u)
+
+    def _evaluate(self, interpreter: Interpreter, t: Tensor | float, y: Tensor, u: Tensor | None) -> Tensor:
+        """A graph with the same sources as its own."""
         self._check(y, u)
         time = torch.as_tensor(t, dtype=y.dtype, device=y.device)
         sources = {"state": y.reshape(-1, y.shape[-1]), "data": self._data.to(y)[None]}
@@ -33,7 +37,7 @@ class GraphModule(nn.Module):
             sources["parameter"] = torch.cat([weight.reshape(-1) for weight in weights]).to(y)[None]
         if u is not None and u.shape[-1]:
             sources["input"] = u.reshape(-1, u.shape[-1])
-        return self._interpreter(sources).reshape(*y.shape[:-1], len(self._interpreter.graph.slope)).clone()
+        return interpreter(sources).reshape(*y.shape[:-1], len(interpreter.graph.slope)).clone()
 
 
 def module_field(module: GraphModule, y0: Tensor, inputs: Tensor | None) -> tuple[GraphField, bool]:

@@ -1,4 +1,4 @@
-"""The elementwise operations. A new one is a row here, and one in `fused/elementary.py`."""
+"""The elementwise operations. A new one is a row here, and one in `llvm/elementary.py`."""
 
 import math
 from collections.abc import Callable

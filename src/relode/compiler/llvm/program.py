@@ -83,7 +83,8 @@ class Program:
             with off_the_clock():
                 writer = self._written(self._routines[name], gradient_lanes)
                 code = MachineCode(writer.function)
-            self._compiled[name, gradient_lanes] = Compiled(code, vectors_for(writer.scratch))
+            # Another thread may have been quicker, and be running its code, which must then stay.
+            self._compiled.setdefault((name, gradient_lanes), Compiled(code, vectors_for(writer.scratch)))
         return self._compiled[name, gradient_lanes]
 
     def _lay_out_record(self) -> None:

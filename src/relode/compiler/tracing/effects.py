@@ -19,12 +19,13 @@ from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from torch.autograd.function import FunctionMeta
 from torch.jit import ScriptModule
 
 from relode.compiler.internals import MODULE_CALL, has_forward_mode
-from relode.compiler.tracing.scope import MISSING, OWN, TORCH, Binding, Code, Scope, read_code
+from relode.compiler.tracing.bytecode import ANY_NAME, Code, read_code
+from relode.compiler.tracing.harmless import is_harmless
+from relode.compiler.tracing.scope import CONTAINERS, MISSING, NO_NAMES, OWN, TORCH, Binding, Scope
 
 USER, TRUSTED = "user", "trusted"
 FUNCTION = "a custom autograd.Function"
@@ -40,32 +41,6 @@ UNSEEN = {
 }
 # The standard library's modules that PyTorch's own functions pass through.
 PLUMBING = {module.__file__ for module in (contextlib, enum, inspect, typing)} | {"<frozen abc>"}
-HARMLESS_BUILTINS = frozenset(
-    (
-        abs,
-        all,
-        any,
-        callable,
-        divmod,
-        getattr,
-        hasattr,
-        hash,
-        id,
-        isinstance,
-        issubclass,
-        iter,
-        len,
-        max,
-        min,
-        pow,
-        round,
-        sorted,
-        sum,
-    )
-)
-HARMLESS_MODULES = ("torch", "math", "cmath", "_operator", "_functools", "numpy")
-# Their methods change at most the object itself, which the scope would notice if it outlives the call.
-HARMLESS_OWNERS = (Tensor, list, tuple, dict, set, str, int, float, np.ndarray, np.generic, np.ufunc, type)
 
 
 @cache
@@ -100,7 +75,7 @@ class Watch:
         self.hook: Callable[[FrameType, str, Any], None] | None = self._notice
         self._last: tuple[CodeType, int] | None = None
         self._had_forward_mode = has_forward_mode()
-        self.scope.visit(field, ())
+        self.scope.visit(field, NO_NAMES)
 
     def run(self, call: Callable[[], Any]) -> Any:
         previous: Any = sys.getprofile()
@@ -118,13 +93,8 @@ class Watch:
             if collects:
                 gc.enable()
         if self.scope.opaque is not None:
-            self.is_blind, kind = (
-                True,
-                type(getattr(self.scope.opaque, "__self__", self.scope.opaque)).__name__,
-            )
-            self.reason = (
-                self.reason or f"{describe(self._last)} can reach a {kind}, whose work cannot be recorded"
-            )
+            self.is_blind = True
+            self.reason = self.reason or f"{describe(self._last)} can reach {_doubted(self.scope.opaque)}"
         self.reason = self.reason or self._changed_state()
         return result
 
@@ -143,8 +113,10 @@ class Watch:
             self._enter(frame)
         elif event == "c_call" and isinstance(argument.__self__, FunctionMeta):
             self._refuse(frame, f"uses {FUNCTION}")
-        elif event == "c_call" and not _is_harmless(argument):
+        elif event == "c_call" and not is_harmless(argument):
             self._refuse(frame, f"calls {argument.__name__}, which may have a side effect")
+        elif event == "c_call" and argument is getattr and ANY_NAME not in read_code(code).names:
+            self._refuse(frame, "calls getattr by another name")
         elif event == "return" and frame.f_back and _kind_of_file(frame.f_back.f_code.co_filename) is USER:
             self.scope.visit(argument, read_code(frame.f_back.f_code).names)
 
@@ -158,7 +130,10 @@ class Watch:
         for name, value in frame.f_locals.items():
             if name != ".0":  # the iterator of a comprehension
                 scope.visit(value, code.names)
-        scope.bind(frame.f_globals, code.names, code.names)
+        scope.bind_globals(frame.f_globals, code.names)
+        for name in code.imports:
+            scope.visit(sys.modules.get(name), code.names)
+            scope.visit(sys.modules.get(name.partition(".")[0]), code.names)
         if code.rebinds_closure:
             if frame.f_code in scope.functions:
                 scope.bind_closure(scope.functions[frame.f_code], code.names)
@@ -174,24 +149,19 @@ class Watch:
             new, name = binding.get(), binding.name
             is_counted = any(name in code.counts for code in self.codes)
             if is_counted and old is not MISSING and {type(old), type(new)} <= {int, float}:
-                if any(name in code.uses for code in self.codes):
+                if any(name in code.uses or ANY_NAME in code.names for code in self.codes):
                     return f"the field counts {name} up, and also uses it"
                 self.counters.append((binding, new - old))
             else:
                 return f"the field stores a value in {name}"
-        container = self.scope.changed_container()
-        return (
-            None
-            if container is None
-            else f"the field changes a {type(container).__name__} that outlives the call"
-        )
+        if (name := self.scope.new_name()) is not None:
+            return f"the field stores a value in {name}"
+        if (container := self.scope.changed_container()) is not None:
+            return f"the field changes a {type(container).__name__} that outlives the call"
+        return None
 
 
-def _is_harmless(called: Any) -> bool:
-    owner = called.__self__
-    if isinstance(owner, HARMLESS_OWNERS) or type(owner).__module__.startswith("torch"):
-        return True
-    module = called.__module__ or ""
-    if module == "builtins":
-        return called in HARMLESS_BUILTINS
-    return module.startswith(HARMLESS_MODULES) and "random" not in module
+def _doubted(value: Any) -> str:
+    kind = type(getattr(value, "__self__", value)).__name__
+    is_large = isinstance(value, (*CONTAINERS, np.ndarray))
+    return f"a {kind}, {'whose items cannot all be checked' if is_large else 'whose work cannot be recorded'}"

@@ -9,16 +9,13 @@ import torch
 from torch import Tensor
 
 from relode.compiler.graph.derivatives import pull_back
-from relode.compiler.graph.graph import Graph, Value
+from relode.compiler.graph.graph import Graph, TooLarge, Value
+from relode.compiler.tracing.exactness import converted
 from relode.compiler.tracing.flow import Flow, Unrecordable
 from relode.compiler.tracing.operands import Context, Operand
-from relode.compiler.tracing.rules import CASTS, FILLS, LOGICAL, RULES, filled
-from relode.compiler.tracing.samples import UNWRITTEN, Layout, Mixed, Samples, TooLarge, layouts
+from relode.compiler.tracing.rules import CASTS, FILLS, RULES, filled
+from relode.compiler.tracing.samples import MOST_ENTRIES, UNWRITTEN, Layout, Mixed, Samples, layouts
 from relode.compiler.tracing.trace import Call, name_of, refs_in, thawed
-
-# The entries of one live tensor, each of which takes several integers while the graph is made.
-MOST_ENTRIES = 2**23
-WHOLE = (torch.int64, torch.int32, torch.bool)  # which the graph holds as floating-point numbers
 
 
 class Recipe(NamedTuple):
@@ -34,6 +31,7 @@ class Recipe(NamedTuple):
     data: list[int | np.ndarray]
     own: tuple[list[int], Tensor] | None
     fixed: dict[int, Tensor]
+    is_guarded: bool
 
 
 def lower(flow: Flow, shapes: Sequence[tuple[int, ...]]) -> Recipe:
@@ -62,7 +60,7 @@ def lower(flow: Flow, shapes: Sequence[tuple[int, ...]]) -> Recipe:
 class _Lowering:
     def __init__(self, flow: Flow, layout: Layout) -> None:
         self.flow, self.trace, self.samples = flow, flow.trace, Samples(layout)
-        self.context, self.dtype = Context(self.samples), flow.trace.tensors[1].dtype
+        self.context = Context(self.samples)
         self.operands = [
             Operand(index, real, index in flow.live) for index, real in enumerate(self.trace.tensors)
         ]
@@ -107,13 +105,14 @@ class _Lowering:
         in_order = np.array_equal(places.reshape(-1), np.arange(places.size))
         own = self._own() if samples.own else None
         return Recipe(
-            graph,
-            samples.count,
-            None if in_order else places,
-            samples.weights,
-            samples.data,
-            own,
-            self.context.fixed,
+            graph=graph,
+            samples=samples.count,
+            layout=None if in_order else places,
+            weights=samples.weights,
+            data=samples.data,
+            own=own,
+            fixed=self.context.fixed,
+            is_guarded=bool(samples.conditions),
         )
 
     @property
@@ -151,7 +150,7 @@ class _Lowering:
             raise Unrecordable(f"calls {name_of(call.function)} in a way that the kernels do not have")
         is_cut = self.follows_grad_mode and not call.has_grad and call.function is not torch.autograd.grad
         for result, ids in zip(results if target is None else [self.operands[target]], parts, strict=True):
-            ids = self._converted(call, result.real, torch.as_tensor(ids))
+            ids = converted(self.context, call, self.operands, result.real, torch.as_tensor(ids))
             if target is not None:
                 if storages[target] in self.aliased or (is_cut and self.trace.has_grad):
                     raise Unrecordable("writes to a tensor that autograd does not follow")
@@ -188,23 +187,6 @@ class _Lowering:
             return RULES[call.function](self.context, *arguments, **keywords)
         except (TypeError, ValueError, KeyError, IndexError, AttributeError, RuntimeError):
             return None  # the rule does not know these arguments
-
-    def _converted(self, call: Call, real: Tensor, ids: Tensor) -> Tensor:
-        """Whole numbers are held exactly, also by a float of another precision; any other mixture is refused."""
-        first = next((self.trace.tensors[index] for index in refs_in(call.arguments)), real)
-        is_cast = call.function in CASTS
-        if (
-            real.dtype != self.dtype
-            and real.dtype not in WHOLE
-            and not (is_cast and first.dtype == torch.bool)
-        ):
-            raise Unrecordable(f"computes in {real.dtype}, and the state is {self.dtype}")
-        if real.dtype == torch.bool and call.function not in LOGICAL and call.function not in FILLS:
-            raise Unrecordable(f"calls {name_of(call.function)} on truth values")
-        if is_cast and real.dtype in WHOLE and first.dtype not in (real.dtype, torch.bool):
-            convert = (lambda x: x.where(1, 0)) if real.dtype == torch.bool else (lambda x: x.apply("trunc"))
-            return torch.from_numpy(self.context.each(convert, ids.numpy()))
-        return ids
 
     def _define(self, operand: Operand, ids: np.ndarray) -> None:
         """With the strides of the real tensor, so that a later reshape is a view of the ids if it is one of that."""

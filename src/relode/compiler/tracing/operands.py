@@ -70,6 +70,16 @@ class Context:
         columns = (self.array(x)[..., None] for x in operands)
         return self.samples.rows(lambda *values: compute(*(value[:, 0] for value in values)), *columns)
 
+    def require(self, condition: Callable[[Value], Value], x: Any) -> None:
+        """The slope is NaN unless `condition` holds for every entry, and the solve then begins again in PyTorch."""
+
+        def note(value: Value) -> Value:
+            held = condition(value)
+            self.samples.conditions.append(held.slots)
+            return held
+
+        self.each(note, x)
+
     def reduced(self, compute: Callable[[Value], Value], x: Any, axes: Axes, keep: bool) -> np.ndarray:
         """`compute` takes away the last axis, which holds all of `axes`."""
         ids = self.array(x)

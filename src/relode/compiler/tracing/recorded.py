@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor
 
 from relode.compiler.graph.field import GraphField
+from relode.compiler.internals import uncompiled
 from relode.compiler.tracing.effects import Watch, describe
 from relode.compiler.tracing.flow import Flow, Unrecordable, reads_time
 from relode.compiler.tracing.lowering import Recipe, lower
 from relode.compiler.tracing.scope import Binding
 from relode.compiler.tracing.trace import Trace
+from relode.compiler.tracing.turns import in_turn
 from relode.timing import off_the_clock
 
 MOST_ANALYSES = 128  # that are kept
@@ -39,15 +42,24 @@ _lock = threading.Lock()
 @dataclass(kw_only=True)
 class RecordedField(GraphField):
     counters: Sequence[tuple[Binding | Tensor, float]]
-    ahead: int = 1  # the recording's own evaluation, which the counters already hold
+    told: int = 0
+    held: int = 1  # The counters already hold the recording's own evaluation.
 
     def count(self, evaluations: int) -> None:
-        evaluations, self.ahead = evaluations - self.ahead, 0
-        for counter, step in self.counters:
-            if isinstance(counter, Tensor):
-                counter.data.add_(step * evaluations)
-            else:
-                counter.set(counter.get() + step * evaluations)
+        self.told += evaluations
+        self._bring_to(self.told)
+
+    def uncount(self) -> None:
+        self._bring_to(1)
+
+    def _bring_to(self, evaluations: int) -> None:
+        more, self.held = evaluations - self.held, evaluations
+        with in_turn() if self.counters else nullcontext():
+            for counter, step in self.counters:
+                if isinstance(counter, Tensor):
+                    counter.data.add_(step * more)
+                else:
+                    counter.set(counter.get() + step * more)
 
 
 class Recording:
@@ -104,12 +116,13 @@ class Recording:
         return found
 
     def _record(self, arguments: Sequence[Tensor], watched: bool) -> None:
-        self.watch = Watch(self.field) if watched else None
-        self.trace = Trace(arguments, self.watch)
-        with self.trace:
-            self.value = (
-                self.watch.run(lambda: self.call(*arguments)) if self.watch else self.call(*arguments)
-            )
+        with in_turn() if watched else nullcontext() as has_turn, uncompiled():
+            self.watch = watch = Watch(self.field) if watched else None
+            self.trace = Trace(arguments, watch)
+            with self.trace:
+                self.value = watch.run(lambda: self.call(*arguments)) if watch else self.call(*arguments)
+        if watch and not has_turn:
+            watch.reason = "another thread is recording a field"
         self.result = self.trace.index(self.value) if isinstance(self.value, Tensor) else 1
         vars(self).pop("_analysis", None)
 
@@ -171,6 +184,7 @@ class Recording:
             [tensors[each] if isinstance(each, int) else each for each in recipe.data],
             recipe.layout,
             own,
+            is_guarded=recipe.is_guarded,
             counters=[
                 *self.watch.counters,
                 *((tensors[index], step) for index, step in self._analysis.counters),
@@ -188,6 +202,10 @@ class Recording:
         )
         found, slack = field.eager(field.sources, data)(*arguments), torch.finfo(like.dtype).eps ** 0.5
         scale = value.nan_to_num(0, 0, 0).abs().max().item() + like.abs().max().item()
+        if field.is_guarded and found.isnan().all():
+            raise Unrecordable(
+                f"the field computes with a NaN, or with an integer that {like.dtype} cannot hold"
+            )
         if not torch.isclose(
             found, value, slack, slack * scale if scale < torch.inf else 0, equal_nan=True
         ).all():

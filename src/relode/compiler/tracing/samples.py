@@ -14,12 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relode.compiler.graph.graph import Graph, Value
+from relode.compiler.graph.graph import Graph, TooLarge, Value
 from relode.compiler.tracing.flow import Unrecordable
 
 UNWRITTEN = -1  # the id of what an earlier call left in a buffer
-# The operands of a graph, past which PyTorch's matrix products are far faster.
-MOST_OPERANDS = 2**21
+# The operations of a graph, past which PyTorch's matrix products are far faster.
+MOST_OPERATIONS = 2**22
+# The entries of one tensor, each of which takes several integers while the graph is made.
+MOST_ENTRIES = 2**23
 # A flat state up to this long is better one sample than many.
 LONGEST_SINGLE_SAMPLE = 32
 
@@ -28,8 +30,9 @@ class Mixed(Exception):
     """The samples of this layout interact, or are treated differently."""
 
 
-class TooLarge(Mixed):
-    """In this layout, the graph would have more than MOST_OPERANDS."""
+def check_entries(count: int) -> None:
+    if count > MOST_ENTRIES:
+        raise TooLarge
 
 
 class Layout(NamedTuple):
@@ -64,7 +67,11 @@ class Samples:
     the columns (samples,) of entries that differ between samples, which become further states."""
 
     def __init__(self, layout: Layout) -> None:
-        self.graph, self.layout, (self.count, width) = Graph(), layout, layout.places.shape
+        self.graph, self.layout, (self.count, width) = (
+            Graph(room=MOST_OPERATIONS),
+            layout,
+            layout.places.shape,
+        )
         self.state = self.labelled(self.graph.state(width).slots)
         self.weights: list[int] = []
         self.data: list[int | np.ndarray] = []
@@ -72,7 +79,7 @@ class Samples:
         self.captured: list[tuple[int, bool]] = []
         self.edges = [1]  # where each captured tensor's entries start; entry 0 is UNWRITTEN
         self._declared: dict[int, int] = {}
-        self._operands = 0
+        self.conditions: list[np.ndarray] = []  # slots that are 1 while the graph gives what PyTorch would
 
     def labelled(self, slots: np.ndarray) -> np.ndarray:
         """(samples, len(slots)): the ids of these slots in each sample."""
@@ -85,10 +92,12 @@ class Samples:
         """Data rather than a constant, so that a coefficient can change from solve to solve."""
         if number in (0, 1):
             return self.shared(self.graph.constant(float(number)))
+        self.graph.reserve(1)
         self.data.append(np.array([float(number)]))
         return self.shared(self.graph.data(1)[0])
 
     def capture(self, index: int, size: int, is_trainable: bool) -> np.ndarray:
+        check_entries(size)
         self.captured.append((index, is_trainable))
         self.edges.append(self.edges[-1] + size)
         return -1 - np.arange(*self.edges[-2:])
@@ -96,9 +105,9 @@ class Samples:
     def rows(self, compute: Callable[..., Value], *operands: np.ndarray) -> np.ndarray:
         """The ids of compute(*operands), which takes each operand's last axis whole. The other axes broadcast."""
         shape = np.broadcast_shapes(*(ids.shape[:-1] for ids in operands))
+        check_entries(math.prod(shape))
         order = self._order(operands, shape)
-        self._operands += order.shape[1] * max(ids.shape[-1] for ids in operands)
-        if self._operands > MOST_OPERANDS:
+        if order.shape[1] * max(ids.shape[-1] for ids in operands) > self.graph.room:
             raise TooLarge
         values = []
         for ids in operands:
@@ -125,6 +134,9 @@ class Samples:
         if ((labels != 0) & (labels != np.arange(1, self.count + 1)[:, None])).any():
             raise Mixed
         slots = self._value(ids, places).slots[:, 0]
+        if self.conditions:
+            held = Value(self.graph, np.concatenate(self.conditions))
+            slots = held.sum().apply("equal", held.shape[0]).where(Value(self.graph, slots), math.nan).slots
         return self.graph.finish(Value(self.graph, np.pad(slots, (0, len(self.own)))))
 
     def _labels(self, ids: np.ndarray) -> np.ndarray:
@@ -159,7 +171,9 @@ class Samples:
         if not np.array_equal(chosen[:, first][:, again], chosen):
             first = again = np.arange(chosen.shape[1])
         distinct = chosen[:, first]
-        every = codes[distinct[:1] if (distinct == distinct[0]).all() else distinct]
+        distinct = distinct[:1] if (distinct == distinct[0]).all() else distinct
+        check_entries(distinct.size * rows.shape[1])
+        every = codes[distinct]
         if (every == UNWRITTEN).any():
             raise Unrecordable("the field reads what an earlier call left in its buffer")
         slots, differs = every[0].copy(), (every != every[0]).any(axis=0)
@@ -181,7 +195,7 @@ class Samples:
     def _declare(self, owner: int) -> int:
         if owner not in self._declared:
             (index, is_trainable), size = self.captured[owner], self.edges[owner + 1] - self.edges[owner]
-            if size > MOST_OPERANDS:
+            if size > MOST_OPERATIONS:
                 raise TooLarge
             self._declared[owner] = int(
                 (self.graph.parameter if is_trainable else self.graph.data)(size).slots[0]

@@ -71,6 +71,7 @@ class Trace(TorchFunctionMode):
             index = self._indices[id(tensor)] = len(self.tensors)
             self.tensors.append(tensor)  # which also keeps its id from being used again
             is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+            is_plain = is_plain and not torch.nn.parameter.is_lazy(tensor)
             self._kinds.append(
                 (
                     type(tensor),

@@ -3,16 +3,16 @@
 import hashlib
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock
 from numba import config, njit
 from numba.core import event
 
 from relode.errors import InputError
-from relode.ode.cpu.internals import NO_REFERENCE_COUNTS, define_part, wrap_compilation
+from relode.ode.cpu.cache import KernelCache
+from relode.ode.cpu.internals import NO_REFERENCE_COUNTS, define_part, use_cache
 from relode.timing import off_the_clock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -62,12 +62,8 @@ _notice = _Notice()
 event.register("numba:compile", _notice)
 
 
-def _in_turn(folder: str, load_or_compile: Callable[[Any], Any], signature: Any) -> Any:
-    """Processes that add to Numba's index at the same moment can file one kernel under another's signature.
-    Taking turns also lets the jobs of a sweep share one compilation."""
-    with off_the_clock(), ExitStack() as held:
-        with suppress(OSError, NotImplementedError):  # a timeout, or a file system without locks
-            held.enter_context(FileLock(Path(folder, "relode.lock"), timeout=120))
+def _in_turn(kept: KernelCache, load_or_compile: Callable[[Any], Any], signature: Any) -> Any:
+    with off_the_clock(), kept.in_turn():
         return load_or_compile(signature)
 
 
@@ -83,11 +79,11 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     if config.DISABLE_JIT:  # type: ignore[attr-defined]
         return _refuse
     function.__qualname__ += "_" + SOURCES.hexdigest()[:12]
+    compiled: Any = njit(function, **OPTIONS)
     try:
-        compiled: Any = njit(function, cache=True, **OPTIONS)
-        wrap_compilation(compiled, _in_turn)
+        kept = KernelCache(function)
+        use_cache(compiled, kept, wrapper=partial(_in_turn, kept))
     except RuntimeError:
-        compiled = njit(function, **OPTIONS)
         _notice.text = "relode is compiling its kernels, and has nowhere to keep them. Set NUMBA_CACHE_DIR."
     _notice.kernels.add(compiled)
     return compiled

@@ -26,6 +26,7 @@ from relode.ode.methods.step_control import (
     StepControl,
 )
 
+size_factor = part(step_control.size_factor)
 next_size, trial_size = part(step_control.next_size), part(step_control.trial_size)
 first_size, is_too_small = part(step_control.first_size), part(step_control.is_too_small)
 # The entries of `progress`, from which a paused solve goes on.

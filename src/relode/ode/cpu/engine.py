@@ -1,14 +1,15 @@
 """Solves and their gradients on the kernels."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from relode import limits
-from relode.compiler.graph.field import GraphField
+from relode.compiler.graph.field import GraphField, Unguarded
 from relode.compiler.internals import has_storage
 from relode.compiler.llvm.loops import VECTOR
 from relode.errors import SolveError
@@ -17,9 +18,10 @@ from relode.ode.cpu.systems import SystemLaunch
 from relode.ode.eager.stepping import integrate
 from relode.ode.fields.chain import ChainField
 from relode.ode.methods import failures
+from relode.ode.methods.engine import Adapted, Nudge, Procedure, Retraced, Retracing, Solution
 from relode.ode.methods.grid import Grid
+from relode.ode.methods.retracing import adjoint_gradients
 from relode.ode.methods.step_control import StepControl
-from relode.ode.methods.steppers import Adapted, Retracing, Solution, Stepper
 from relode.ode.methods.tableaus import Tableau
 from relode.ode.problem import Problem, Scheme
 from relode.ode.solvers import Stats
@@ -28,88 +30,81 @@ from relode.ode.solvers import Stats
 MOST_RECOMPUTED = 2**22
 
 
-class FusedEngine:
-    """One solve of a problem whose field has a graph."""
+class FusedEngine(NamedTuple):
+    """For a field that has a graph. Given steps `keep` their "records" or "checkpoints". Aside there are no `stats`."""
 
-    def __init__(self, field: GraphField, problem: Problem, stats: Stats, reads_time: bool) -> None:
-        self.field, self.problem, self.stats, self.reads_time = field, problem, stats, reads_time
-        self.launch = Launch(field, problem.y0, problem.drive)
-        self.keep: str | None = None
-        self.tape: Tape | None = None
-        self.is_aside = False
-        self.failure = SolveError  # of the adjoint's backward solve
-        self.mode, self.refuses_higher = "direct", False
+    launch: Launch
+    problem: Problem
+    stats: Stats | None
+    reads_time: bool
+    keep: str | None = None
 
-    def solve(self, stepper: Stepper, checkpoints: bool) -> Tensor:
-        if checkpoints:
-            self.mode, self.refuses_higher = "checkpoint", not isinstance(self.field, ChainField)
-        self.keep = "checkpoints" if checkpoints else "records"
-        return self.attached(stepper, None, self._start(), self.field.sources)
+    @classmethod
+    def of(cls, field: GraphField, problem: Problem, stats: Stats, reads_time: bool) -> "FusedEngine":
+        return cls(Launch(field, problem.y0, problem.drive), problem, stats, reads_time)
 
-    def solve_for_adjoint(self, stepper: Stepper, plan: Retracing) -> Tensor:
-        self.mode, self.refuses_higher = "adjoint", True
-        return self.attached(stepper, plan, self._start(), self.field.sources)
+    def solve(self, procedure: Procedure) -> Tensor:
+        y0, sources = self._start(procedure), self.launch.field.sources
+        if procedure.weights is not None and set(map(id, procedure.weights)) != set(map(id, sources)):
+            y0, *sources = _Restricted.apply(sources, y0, *procedure.weights)
+        if not torch.is_grad_enabled() or not any(source.requires_grad for source in (y0, *sources)):
+            states = procedure.stepper.run(self, y0, False).states
+            return procedure.retracing.seen(states) if procedure.retracing else states
+        keep = {"direct": "records", "checkpoint": "checkpoints", "adjoint": None}[procedure.gradient]
+        # A copy, since the caller may write to y0 before the backward pass reads it.
+        return _Solve.apply((self._replace(keep=keep), procedure), y0.clone(), *sources)
 
-    def attached(
-        self, stepper: Stepper, plan: Retracing | None, y0: Tensor, sources: Sequence[Tensor]
-    ) -> Tensor:
-        """The states, with a backward pass to `y0` and `sources`, which hold the field's own values."""
-        if torch.is_grad_enabled() and (y0.requires_grad or any(source.requires_grad for source in sources)):
-            return _Solve.apply((self, stepper, plan), y0, *sources)
-        self.keep = None
-        return _seen(stepper.run(self, y0, False).states, plan)
-
-    def march(self, grid: Grid, tableau: Tableau, y0: Tensor) -> Tensor:
+    def march(self, grid: Grid, tableau: Tableau, y0: Tensor) -> Solution:
         launch, keep = self.launch, self.keep
         bound = launch.bind(grid, tableau)
         if keep and launch.blocks * len(grid) * bound.records * VECTOR > limits.ACTIVATIONS:
             keep = "checkpoints"  # they give the same bits
-        states, tape = launch.forward(bound, launch.rows(y0), keep)
-        self.tape = tape if keep else self.tape
+        rows, tape = launch.forward(bound, launch.rows(y0), keep)
         self._count(grid.evaluations(tableau))
-        return launch.states(states)
+        states = launch.states(rows)
+        if self._is_guarded and not math.isfinite(failures.largest(states, -1)):
+            raise Unguarded
+        return Solution(states, grid, tableau, tape=tape if keep else None)
 
     def adapt(self, segments: Grid, tableau: Tableau, control: StepControl, y0: Tensor) -> Adapted:
         launch = self.launch
-        states, found = SystemLaunch(launch, self.problem.parts, self._count).forward(
-            segments, tableau, control, launch.rows(y0)
+        system = SystemLaunch(launch, self.problem.parts, self._count)
+        try:
+            rows, found = system.forward(segments, tableau, control, launch.rows(y0))
+        except SolveError:
+            if self._is_guarded:
+                raise Unguarded from None
+            raise
+        solution = Solution(launch.states(rows), segments, tableau, found.knots)
+        return Adapted(solution, after_first_step=launch.states(found.ends[0]))
+
+    def retrace(self, plan: Retracing, stored: Tensor, cotangents: Tensor) -> Retraced:
+        launch = self.launch
+        system = SystemLaunch(launch, self.problem.parts, lambda count: self._count_backward(count, count))
+        start, flat, arrived = system.retrace(
+            plan, launch.rows(stored), launch.rows(cotangents, with_own=False)
         )
-        return Adapted(launch.states(states), found.knots, launch.states(found.ends[0]))
+        return Retraced(launch.gradients(start, flat), launch.states(arrived))
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        keep, self.keep, self.is_aside = self.keep, None, True
-        try:
-            yield
-        finally:
-            self.keep, self.is_aside = keep, False
-
-    def pull(self, solution: Solution, y0: Tensor, tape: Tape | None, cotangents: Tensor) -> list[Tensor]:
-        """The exact gradient of the steps taken. Without a `tape` they are taken again."""
-        launch, grid = self.launch, solution.steps()
-        bound, rows, passes = launch.bind(grid, solution.tableau, "pull"), launch.rows(y0), 1
-        if tape is None and (
-            self.mode == "checkpoint" or len(grid) * bound.records * VECTOR > MOST_RECOMPUTED
-        ):
-            tape, passes = launch.forward(bound, rows, "checkpoints")[1], 2
-        tape = tape or Tape(launch.nothing, len(grid))
-        evaluations, passes = grid.evaluations(solution.tableau), passes + (tape.section > 0)
-        self.stats.backward_evaluations += solution.stages
-        if self.mode == "checkpoint":
-            self.field.count((passes - 1) * evaluations)
-        return launch.gradients(*launch.backward(bound, rows, tape, launch.rows(cotangents, with_own=False)))
-
-    def retrace(self, plan: Retracing, stored: Tensor, cotangents: Tensor) -> list[Tensor]:
-        def count(evaluations: int) -> None:
-            self.stats.backward_evaluations += evaluations
-            self.field.count(evaluations)
-
+    def aside(self, nudge: Nudge | None = None) -> Iterator["FusedEngine"]:
         launch = self.launch
-        with failures.in_the_adjoint(self.failure):
-            found = SystemLaunch(launch, self.problem.parts, count).retrace(
-                plan, launch.rows(stored), launch.rows(cotangents, with_own=False)
-            )
-        return launch.gradients(*found)
+        if nudge:
+            launch = Launch(launch.field.nudged(nudge), self.problem.y0, self.problem.drive)
+        yield self._replace(launch=launch, stats=None, keep=None)
+
+    def pull(self, solution: Solution, y0: Tensor, cotangents: Tensor) -> list[Tensor]:
+        """The exact gradient of the steps taken. Without a tape they are taken again."""
+        launch, grid, tape = self.launch, solution.steps(), solution.tape
+        bound, rows, passes = launch.bind(grid, solution.tableau, "pull"), launch.rows(y0), 0
+        has_checkpoints = self.keep == "checkpoints"
+        if tape is None and (has_checkpoints or len(grid) * bound.records * VECTOR > MOST_RECOMPUTED):
+            tape, passes = launch.forward(bound, rows, "checkpoints")[1], 1
+        tape = tape or Tape(launch.nothing, len(grid))
+        # Only under checkpoints would PyTorch have called the field again.
+        values = (passes + 1) * grid.evaluations(solution.tableau) if has_checkpoints else 0
+        self._count_backward(solution.stages, values)
+        return launch.gradients(*launch.backward(bound, rows, tape, launch.rows(cotangents, with_own=False)))
 
     def pull_in_pytorch(
         self, solution: Solution, plan: Retracing | None, inputs: Sequence[Tensor], cotangents: Tensor
@@ -119,40 +114,43 @@ class FusedEngine:
         with torch.enable_grad():
             # Views keep the derivatives partial even where y0 itself was computed from the weights.
             y0, *sources = views = [each.view_as(each) for each in inputs]
-            field = self.field.eager(sources, torch.from_numpy(launch.weights[launch.parameters :]))
-            scheme = Scheme(self.problem, solution.steps(), solution.tableau).changed(field=field)
-            states = _seen(integrate(scheme, y0), plan)
-        self.stats.backward_evaluations += solution.stages
+            field = launch.field.eager(sources, torch.from_numpy(launch.weights[launch.parameters :]))
+            states = integrate(
+                Scheme(self.problem._replace(field=field), solution.steps(), solution.tableau), y0
+            )
+            states = plan.seen(states) if plan else states
+        self._count_backward(solution.stages, 0)
         wanted = [view for view in views if view.requires_grad]
         if not states.requires_grad:
             return [None] * len(views)
         found = iter(torch.autograd.grad(states, wanted, cotangents, create_graph=higher, allow_unused=True))
         return [next(found) if view.requires_grad else None for view in views]
 
-    def _start(self) -> Tensor:
+    @property
+    def _is_guarded(self) -> bool:
+        return self.launch.field.is_guarded and self.stats is not None
+
+    def _start(self, procedure: Procedure) -> Tensor:
         """y0. Under checkpoints and the adjoint, it gives the parameters that the field leaves unused a zero."""
         field, y0 = self.problem.field, self.problem.y0
-        if (
-            self.mode == "direct"
-            or not isinstance(field, torch.nn.Module)
-            or isinstance(self.field, ChainField)
-        ):
+        if procedure.gradient == "direct" or procedure.weights is not None:
             return y0
-        used = set(map(id, self.field.sources))
+        if not isinstance(field, torch.nn.Module) or isinstance(self.launch.field, ChainField):
+            return y0
+        used = set(map(id, self.launch.field.sources))
         unused = [weight for weight in field.parameters() if weight.requires_grad and id(weight) not in used]
         return _WithZeros.apply(y0, *unused) if unused else y0
 
     def _count(self, evaluations: int) -> None:
-        if not self.is_aside:
+        if self.stats is not None:
             self.stats.forward_evaluations += evaluations
-            self.field.count(evaluations)
+            self.launch.field.count(evaluations)
 
-
-def _seen(states: Tensor, plan: Retracing | None) -> Tensor:
-    """Without those that only the adjoint asked for."""
-    return (
-        states if plan is None or len(plan.outputs) == len(states) else states[torch.from_numpy(plan.outputs)]
-    )
+    def _count_backward(self, products: int, values: int) -> None:
+        """A counter in the field sees the `values`."""
+        if self.stats is not None:
+            self.stats.backward_evaluations += products
+            self.launch.field.count(values)
 
 
 class _WithZeros(torch.autograd.Function):
@@ -166,31 +164,53 @@ class _WithZeros(torch.autograd.Function):
         return cotangent, *map(torch.zeros_like, ctx.unused)
 
 
+class _Restricted(torch.autograd.Function):
+    """y0 and the kernels' `sources` again, whose gradients now reach `weights` and nothing else."""
+
+    @staticmethod
+    def forward(ctx: Any, sources: Sequence[Tensor], y0: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.sources, ctx.weights = sources, weights
+        return tuple(each.detach() for each in (y0, *sources))
+
+    @staticmethod
+    def backward(ctx: Any, start: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.weights:
+            return None, start
+        moving = [pair for pair in zip(ctx.sources, gradients, strict=True) if pair[0].requires_grad]
+        if not moving:
+            return None, start, *map(torch.zeros_like, ctx.weights)
+        sources, seeds = zip(*moving, strict=True)
+        options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "materialize_grads": True}
+        return None, start, *torch.autograd.grad(sources, ctx.weights, seeds, **options)
+
+
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, parts: tuple[FusedEngine, Stepper, Retracing | None], y0: Tensor, *sources: Tensor
-    ) -> Tensor:
-        engine, stepper, plan = parts
-        solution = stepper.run(engine, y0, plan is None)
-        states, tape, engine.tape = solution.states, engine.tape, None
-        ctx.parts = engine, solution._replace(states=y0.new_empty(0)), plan, tape and tape.section
-        # As a saved tensor, the tape is freed by the backward pass, not with the last reference to the result.
+    def forward(ctx: Any, parts: tuple[FusedEngine, Procedure], y0: Tensor, *sources: Tensor) -> Tensor:
+        engine, procedure = parts
+        plan = procedure.retracing
+        solution = procedure.stepper.run(engine, y0, plan is None)
+        states, tape = solution.states, solution.tape
+        # As a saved tensor, what is kept is freed by the backward pass, not with the last reference to the result.
+        ctx.parts = (
+            engine,
+            procedure,
+            solution._replace(states=y0.new_empty(0), tape=None),
+            tape and tape.section,
+        )
         ctx.save_for_backward(states if plan else tape and torch.from_numpy(tape.array), y0, *sources)
-        return _seen(states, plan)
+        return plan.seen(states) if plan else states
 
     @staticmethod
     def backward(ctx: Any, cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        (engine, solution, plan, section), (kept, *inputs) = ctx.parts, ctx.saved_tensors
-        if engine.refuses_higher:
-            failures.refuse_second_derivatives(engine.mode)
+        (engine, procedure, solution, section), (kept, *inputs) = ctx.parts, ctx.saved_tensors
+        plan, is_built_in = procedure.retracing, isinstance(engine.launch.field, ChainField)
+        if (plan and not procedure.has_higher_derivatives) or (procedure.checkpoints and not is_built_in):
+            failures.refuse_second_derivatives(procedure.gradient)
         if torch.is_grad_enabled() or not has_storage(cotangents):
             return (None, *engine.pull_in_pytorch(solution, plan, inputs, cotangents))
         if plan is not None:
-            return (None, *engine.retrace(plan, kept, cotangents))
-        return (
-            None,
-            *engine.pull(
-                solution, inputs[0], None if kept is None else Tape(kept.numpy(), section), cotangents
-            ),
-        )
+            with failures.in_the_adjoint(procedure.failure):
+                return (None, *adjoint_gradients(engine, plan, solution._replace(states=kept), cotangents))
+        tape = None if kept is None else Tape(kept.numpy(), section)
+        return (None, *engine.pull(solution._replace(tape=tape), inputs[0], cotangents))

@@ -6,17 +6,21 @@ from typing import Any
 
 from numba import types
 from numba.core import cgutils, compiler
+from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.registry import cpu_target
+from numba.core.serialize import dumps
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 __all__ = [
     "NO_REFERENCE_COUNTS",
+    "Cache",
     "cgutils",
     "define_part",
+    "dumps",
     "type_operator",
-    "wrap_compilation",
+    "use_cache",
 ]
 
 NO_REFERENCE_COUNTS = {"_nrt": False}
@@ -71,6 +75,14 @@ def type_operator(operator: Callable[..., Any], result: Callable[..., Any]) -> N
             return kind(*arguments) if kind else None
 
 
-def wrap_compilation(jitted: Any, wrapper: Callable[[str, Callable[[Any], Any], Any], Any]) -> None:
-    """`wrapper(cache_folder, load_or_compile, signature)` then answers the first call with each signature."""
-    jitted.compile = partial(wrapper, jitted.stats.cache_path, jitted.compile)
+class Cache(FunctionCache):
+    """Numba's cache of one function, which `load`s and `save`s by key in `files(folder, name)`."""
+
+    def __init__(self, function: Callable[..., Any], files: Callable[[str, str], Any]) -> None:
+        super().__init__(function)
+        self._cache_file = files(self.cache_path, self._impl.filename_base)
+
+
+def use_cache(jitted: Any, kept: Cache, wrapper: Callable[[Callable[[Any], Any], Any], Any]) -> None:
+    """`wrapper(load_or_compile, signature)` then answers the first call with each signature."""
+    jitted._cache, jitted.compile = kept, partial(wrapper, jitted.compile)

@@ -43,10 +43,9 @@ def forward(
                 if tape.size and not section:
                     records = _kept(tape, block) + step * size
                 elif tape.size and step % section == 0:
-                    kept = _kept(tape, block) + step // section * steps.checkpoint_size(field, plan)
-                    copy(state, kept, field.state)
-                    if len(plan.carried):
-                        copy(steps.last_slope(field, plan, work), kept + field.state, field.state)
+                    copy(state, _kept(tape, block) + step // section * field.state, field.state)
+                if field.stop[0]:
+                    return
                 advance(field, plan, work, block, step, state, records)
                 step += 1
             if plan.places[output] < 1:
@@ -88,16 +87,17 @@ def backward(
             last, records = min(first + length, total), _kept(tape, block)
             if section:
                 if first:
-                    kept = records + first // section * steps.checkpoint_size(field, plan)
-                    copy(kept, state, field.state)
-                    if len(plan.carried):
-                        copy(kept + field.state, steps.last_slope(field, plan, work), field.state)
+                    copy(records + first // section * field.state, state, field.state)
                 else:
                     load(y0, block, field.lanes, state, field.state)
                 records = state + field.state
                 for step in range(first, last):
+                    if field.stop[0]:
+                        return
                     advance(field, plan, work, block, step, state, records + (step - first) * size)
             for step in range(last - 1, first - 1, -1):
+                if field.stop[0]:
+                    return
                 while plan.outputs[output] == step + 1 and plan.places[output] >= 1:
                     steps.add(cotangents[output], block, field.lanes, adjoint)
                     output -= 1
@@ -131,7 +131,7 @@ def tangent(
     change: ndarray,
     result: ndarray,
 ) -> None:
-    """J·(change, start_change) by forward substitution, for outputs at the ends of steps that carry no slope.
+    """J·(change, start_change) by forward substitution, for outputs at the ends of steps.
 
     Memory: a state.
     """
@@ -141,6 +141,8 @@ def tangent(
         step = 0
         for output in range(len(plan.outputs)):
             while step < plan.outputs[output]:
+                if field.stop[0]:
+                    return
                 records = _kept(tape, block) + step * size
                 steps.carry(field, plan, work, block, step, work.rest, records, vectors(change, 0))
                 step += 1
@@ -181,6 +183,8 @@ def jacobian(
             for lane in range(lanes):
                 scalars(old)[(i * length + count) * VECTOR + i * lanes + lane] = 1.0
         for output in range(len(plan.outputs)):
+            if field.stop[0]:
+                return
             if output:
                 first, last = plan.outputs[output - 1], plan.outputs[output]
                 for step in range(first, last):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,8 @@ from relode.compiler.llvm.program import Program, program_for, vectors_for
 from relode.ode.cpu import kernels
 from relode.ode.cpu.memory import empty
 from relode.ode.cpu.plans import plan_for
-from relode.ode.cpu.steps import Field, Plan, checkpoint_size, work_size
-from relode.ode.cpu.threads import side_by_side
+from relode.ode.cpu.steps import Field, Plan, work_size
+from relode.ode.cpu.threads import interruptibly, side_by_side
 from relode.ode.drive import Drive
 from relode.ode.fields.chain import schedule_of
 from relode.ode.methods.grid import Grid
@@ -23,6 +24,8 @@ from relode.ode.methods.tableaus import Tableau
 
 # Multiplications that a thread must have to do before waking it pays.
 LEAST_WORK = 4_000_000
+# What calling the field costs, and the work past which Ctrl-C is not to wait: a tenth of a second at worst.
+CALL_WORK, LONG_WORK = 500, 500_000_000
 # Up to LONE samples go one by one. From MANY on, a block of WIDE makes the most of each weight that is loaded.
 LONE, MANY, WIDE = 2, 25, 32
 NO_CHOICE = np.empty(0, np.int64)
@@ -124,10 +127,20 @@ class Launch:
         value = program.compiled("value")
         other = program.compiled(product, lanes) if product else value
         field = Field(
-            *(value.code.address, other.code.address, self.lanes, program.pitch, program.state, program.record),
-            *(max(value.scratch, other.scratch), program.inputs, program.is_timed),
-            *(self.parameters // self.field.nodes, lanes, self.weights),
-        )  # fmt: skip
+            value=value.code.address,
+            product=other.code.address,
+            lanes=self.lanes,
+            pitch=program.pitch,
+            state=program.state,
+            record=program.record,
+            scratch=max(value.scratch, other.scratch),
+            inputs=program.inputs,
+            is_timed=program.is_timed,
+            node=self.parameters // self.field.nodes,
+            gradient_lanes=lanes,
+            weights=self.weights,
+            stop=np.zeros(1, bool),
+        )
         return Bound(
             program, field, plan_for(grid, tableau, schedule, program, self.drive, self.field.samples)
         )
@@ -139,7 +152,7 @@ class Launch:
             tape = Tape(self.empty(self.blocks, steps * bound.records * VECTOR))
         elif keep == "checkpoints":
             section = math.isqrt(max(steps - 1, 0)) + 1
-            size = -(-steps // section) * checkpoint_size(bound.field, bound.plan) * VECTOR
+            size = -(-steps // section) * bound.field.state * VECTOR
             tape = Tape(self.empty(self.blocks, size), section)
         states = self.empty(len(bound.plan.outputs), *y0.shape)
         self._run(kernels.forward, bound, bound.field.state + bound.records, y0, states, *tape)
@@ -185,6 +198,11 @@ class Launch:
             final.reshape(samples, width, columns),
         )
 
+    def step_work(self, bound: Bound) -> int:
+        """About the time of one step of all samples, in multiplications. A lone sample takes a whole vector."""
+        evaluation = bound.program.cost * max(self.lanes, VECTOR) + CALL_WORK
+        return self.blocks * len(bound.plan.fractions) * evaluation
+
     def empty(self, *shape: int) -> np.ndarray:
         return empty(shape, self.dtype)
 
@@ -194,12 +212,16 @@ class Launch:
         size, blocks = (work_size(field, plan) + vectors) * VECTOR, self.blocks
         work = self.field.samples * len(plan.rows) * len(plan.fractions) * program.cost
         threads = max(min(torch.get_num_threads(), blocks, work // LEAST_WORK), 1)
-        if threads == 1:
-            memory = self.empty(1, size)
-            kernel(0, blocks, memory[0], field, plan, *arguments)
-            return memory
         # Neighbouring threads stay a page apart, or one's prefetching would take the other's cache lines.
-        memory = self.empty(threads, size + 1024)
-        edges = [thread * blocks // threads for thread in range(threads + 1)]
-        side_by_side(lambda i: kernel(edges[i], edges[i + 1], memory[i], field, plan, *arguments), threads)
+        memory = self.empty(threads, size + (1024 if threads > 1 else 0))
+
+        def share(thread: int) -> None:
+            first, last = thread * blocks // threads, (thread + 1) * blocks // threads
+            kernel(first, last, memory[thread], field, plan, *arguments)
+
+        run = partial(share, 0) if threads == 1 else partial(side_by_side, share, threads)
+        if len(plan.rows) * self.step_work(bound) > LONG_WORK:
+            interruptibly(run, field.stop)
+        else:
+            run()
         return memory

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from relode.compiler.graph.field import GraphField
 from relode.ode.cpu.launch import Bound, Launch
-from relode.ode.derivatives.linearised import trainable
 from relode.ode.eager.products import AutogradJacobian, flat
 from relode.ode.methods import failures
 from relode.ode.methods.grid import Grid
-from relode.ode.problem import Scheme
+from relode.ode.problem import Scheme, trainable
 
 
 class FusedJacobian:

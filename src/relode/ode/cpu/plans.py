@@ -54,7 +54,7 @@ def _plan(grid: Grid, tableau: Tableau, schedule: Schedule, program: Program) ->
     """Numba compiles anew for an array that is strided or read-only."""
     second_half = np.zeros(program.state * VECTOR if tableau.second_half else 0, program.dtype)
     second_half[program.width // 2 * program.lanes :] = 1
-    signals, carried = schedule.signals, grid.carried(tableau)
+    signals = schedule.signals
     arrays = (
         *(grid.points, grid.sizes, grid.offsets, grid.shares, grid.outputs),
         np.ones(len(grid.outputs)) if grid.places is None else grid.places,
@@ -65,7 +65,6 @@ def _plan(grid: Grid, tableau: Tableau, schedule: Schedule, program: Program) ->
             np.array(tableau.error, np.float64),
         ),
         second_half,
-        np.empty(0, bool) if carried is None else carried,
         grid.intervals if schedule.first is None else np.arange(len(grid)),
         np.empty(0, np.int64) if schedule.first is None else schedule.first,
         np.empty((0, 0, 0, 0), program.dtype) if signals is None else _table(signals[:, None], program),

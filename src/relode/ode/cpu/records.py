@@ -9,15 +9,26 @@ from typing import NamedTuple
 import numpy as np
 
 from relode.ode.cpu.compiling import kernel, part
+from relode.ode.cpu.controlled import size_factor
 from relode.ode.cpu.record_slopes import Code, Work, chain, live_index, place, run
 from relode.ode.cpu.record_steps import Method, copy, explicit_step, implicit_step, stiffness
 from relode.ode.cpu.record_switches import Switches, cross, first_change, look, settle
 from relode.ode.methods import radau
+from relode.ode.methods.step_control import (
+    DONE,
+    NO_OUTPUT,
+    NO_SLOPE,
+    NO_START,
+    SLIDING,
+    SPENT,
+    STABILITY_EDGE,
+    STALLED,
+)
 
-DONE, NO_START, NO_SLOPE, NO_OUTPUT, STALLED, SPENT, SLIDING = range(7)  # how a job ends
-# Accuracy keeps the step times the fastest rate well below this. So many steps above it, with no run of the
-# second number below it, mean that stability sets the step instead.
-STIFF_PRODUCT, STIFF_STEPS, CALM_STEPS = 1.5, 15, 6
+# A record is stiff after so many steps at the edge of stability, with no run of the second number within it.
+STIFF_STEPS, CALM_STEPS = 15, 6
+# The entries of a `pace`: the next step, whether it is implicit, and those two counts.
+SIZE, IS_IMPLICIT, STIFF_COUNT, CALM_COUNT = range(4)
 STEPS_PER_ROW = 20  # by which each row adds to a record's budget
 # Shares of the interval between two rows: how closely a switch is found, and the finest search for hidden ones.
 SWITCH_ACCURACY, FINEST_SEARCH = 1e-11, 1 / 256
@@ -68,7 +79,7 @@ class Readings(NamedTuple):
     observe: np.ndarray
     observed: np.ndarray
     derivatives: np.ndarray
-    pace: np.ndarray  # the next step, whether it is implicit, and the counts of stiff and of calm steps
+    pace: np.ndarray
 
     @classmethod
     def of(cls, code: Code, width: int) -> "Readings":
@@ -80,12 +91,15 @@ class Readings(NamedTuple):
 
 @part
 def _watch_stiffness(method: Method, work: Work, pace: np.ndarray, size: float) -> None:
-    if stiffness(work, len(method.fractions), size) > STIFF_PRODUCT:
-        pace[2], pace[3] = pace[2] + 1, 0
-        pace[1] = pace[2] >= STIFF_STEPS
+    if stiffness(work, len(method.fractions), size) > STABILITY_EDGE:
+        pace[STIFF_COUNT] += 1
+        pace[CALM_COUNT] = 0
+        if pace[STIFF_COUNT] >= STIFF_STEPS:
+            pace[IS_IMPLICIT] = True
     else:
-        pace[3] += 1
-        pace[2] *= pace[3] < CALM_STEPS
+        pace[CALM_COUNT] += 1
+        if pace[CALM_COUNT] >= CALM_STEPS:
+            pace[STIFF_COUNT] = 0
 
 
 @part
@@ -103,16 +117,16 @@ def _advance(
     accuracy = SWITCH_ACCURACY * length + 2.0**-50 * abs(work.clock[0])
     is_fixed, switched = len(method.error) == 0, -math.inf
     if is_fixed:
-        pace[0] = length / max(method.steps, math.ceil(length / method.max_step * (1 - 1e-9)))
-    elif pace[0] == 0:
-        pace[0] = length / 10
+        pace[SIZE] = length / max(method.steps, math.ceil(length / method.max_step * (1 - 1e-9)))
+    elif pace[SIZE] == 0:
+        pace[SIZE] = length / 10
     settle(code, work, switches, 0.0)
     for i in range(code.states):
         if not math.isfinite(work.slopes[0, i, 0]):
             return NO_SLOPE
     budget = min(budget, ending[2] + ending[3] + method.budget)
     while elapsed < length:
-        size, ending[1] = min(pace[0], method.max_step, limit), work.clock[0] + elapsed
+        size, ending[1] = min(pace[SIZE], method.max_step, limit), work.clock[0] + elapsed
         is_last = size * (1 + 1e-9) >= length - elapsed
         if is_last:
             size = length - elapsed
@@ -120,7 +134,7 @@ def _advance(
             return SPENT
         if size <= 2.0**-50 * elapsed or size < 1e-100 * length:
             return STALLED
-        is_implicit = pace[1] > 0
+        is_implicit = pace[IS_IMPLICIT] > 0
         if is_implicit:
             error, order = implicit_step(code, method, work, elapsed, size), IMPLICIT_ORDER
         else:
@@ -128,9 +142,9 @@ def _advance(
         ending[2 + int(is_implicit)] += 1
         if is_fixed and error != 0:
             return STALLED
-        factor = min(max(0.9 * error ** (-1 / order), 0.2), 10.0) if error < math.inf else 0.2
-        if not is_fixed and (factor < 1 or size * factor > pace[0]):
-            pace[0] = size * factor
+        factor = size_factor(error, order)
+        if not is_fixed and (factor < 1 or size * factor > pace[SIZE]):
+            pace[SIZE] = size * factor
         if not error <= 1:
             continue
         if method.may_turn_implicit and not is_implicit:
@@ -240,7 +254,7 @@ def _simulate(
 ) -> int:
     first, last, ending = rows.firsts[jobs.records[job]], rows.lasts[jobs.records[job]], jobs.endings[job]
     pace, node = readings.pace, 0
-    pace[0], pace[1], pace[2], pace[3] = 0, method.is_implicit, 0, 0
+    pace[SIZE], pace[IS_IMPLICIT], pace[STIFF_COUNT], pace[CALM_COUNT] = 0, method.is_implicit, 0, 0
     for i in range(code.parameters):
         work.sources[code.states + i], work.scales[i] = jobs.values[job, i], jobs.scales[job, i]
     for row in range(first, last):

@@ -30,6 +30,7 @@ class Field(NamedTuple):
     node: int  # the weights from one node of a control to the next
     gradient_lanes: int
     weights: np.ndarray
+    stop: np.ndarray  # one flag, which another thread sets to end the kernel at its next step
 
 
 class Plan(NamedTuple):
@@ -46,7 +47,6 @@ class Plan(NamedTuple):
     dense: np.ndarray
     error: np.ndarray  # empty for a fixed-step method
     second_half: np.ndarray  # for a partitioned method, a block's state that is 1 in the second half
-    carried: np.ndarray  # whether each step starts from the last slope of the one before; empty if none does
     rows: np.ndarray
     first: np.ndarray  # the first node in play; empty if there is one node
     inputs: np.ndarray  # (1 or blocks, rows, terms, inputs × pitch × VECTOR): a polynomial's coefficients
@@ -58,39 +58,22 @@ class Work(NamedTuple):
     sizes: Vectors
     fraction: Vectors
     spare: Vectors
-    passed: Vectors  # the cotangent of a slope that a step has carried over
     slopes: Vectors
     scratch: Vectors
     rest: Vectors
 
 
 def work_size(field: Field, plan: Plan) -> int:
-    return 2 * field.pitch + (len(plan.fractions) + 2) * field.state + field.scratch
+    return 2 * field.pitch + (len(plan.fractions) + 1) * field.state + field.scratch
 
 
 @inlined
 def work_in(memory: Vectors, field: Field, plan: Plan) -> Work:
     """The states start as zeros, since the field leaves a lone sample's padding alone."""
-    spare, size = memory + 2 * field.pitch, (len(plan.fractions) + 2) * field.state
+    spare, size = memory + 2 * field.pitch, (len(plan.fractions) + 1) * field.state
     fill(spare, size, 0.0)
-    passed, slopes, scratch = spare + field.state, spare + 2 * field.state, spare + size
-    return Work(memory, memory + field.pitch, spare, passed, slopes, scratch, scratch + field.scratch)
-
-
-@inlined
-def checkpoint_size(field: Field, plan: Plan) -> int:
-    """A state, and the last slope if steps carry that over."""
-    return field.state * (2 if len(plan.carried) else 1)
-
-
-@inlined
-def last_slope(field: Field, plan: Plan, work: Work) -> Vectors:
-    return work.slopes + (len(plan.fractions) - 1) * field.state
-
-
-@inlined
-def _is_carried(plan: Plan, step: int, stage: int) -> bool:
-    return stage == 0 and len(plan.carried) > 0 and plan.carried[step]
+    scratch = spare + size
+    return Work(memory, memory + field.pitch, spare, spare + field.state, scratch, scratch + field.scratch)
 
 
 @inlined
@@ -233,9 +216,7 @@ def advance(
         record = records + stage * field.record if stage < stages else state
         _combine(field, plan, work, stage, state, record)
         slope = work.slopes + stage * field.state
-        if _is_carried(plan, step, stage):
-            copy(last_slope(field, plan, work), slope, field.state)
-        elif stage < stages:
+        if stage < stages:
             evaluate(field, plan, work, block, step, plan.fractions[stage], record, slope)
 
 
@@ -256,9 +237,6 @@ def begin_retreat(field: Field, plan: Plan, work: Work, block: int, step: int, a
     fill(work.spare, field.state, 0.0)
     for stage in range(stages):
         _add_term(field, plan, work, stages, stage, work.spare, adjoint, work.slopes + stage * field.state)
-    if step + 1 < len(plan.rows) and _is_carried(plan, step + 1, 0):
-        for i in range(field.state):
-            last_slope(field, plan, work)[i] += work.passed[i]
 
 
 @inlined
@@ -268,9 +246,6 @@ def retreat(
     """Move `adjoint` one step back, adding the step's part of the gradient: the transpose of `carry`."""
     for stage in range(len(plan.fractions) - 1, -1, -1):
         seed = work.slopes + stage * field.state
-        if _is_carried(plan, step, stage):
-            copy(seed, work.passed, field.state)
-            break
         multiply(field, plan, work, step, records + stage * field.record, seed, work.spare, gradient)
         for i in range(field.state):
             adjoint[i] += work.spare[i]

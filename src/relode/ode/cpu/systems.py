@@ -10,15 +10,15 @@ import torch
 from relode.compiler.llvm.loops import VECTOR
 from relode.compiler.llvm.program import vectors_for
 from relode.ode.cpu import controlled
-from relode.ode.cpu.launch import Launch
+from relode.ode.cpu.launch import LONG_WORK, Launch
 from relode.ode.cpu.steps import work_size
 from relode.ode.methods import failures
+from relode.ode.methods.engine import Retracing
 from relode.ode.methods.grid import Grid, Knots
 from relode.ode.methods.step_control import DONE, PAUSED, StepControl
-from relode.ode.methods.steppers import Retracing
 from relode.ode.methods.tableaus import Tableau
 
-# The kernel comes back after so many steps, which also lets Python see a Ctrl-C.
+# The kernel comes back after so many steps, or sooner if they are long, which lets Python see a Ctrl-C.
 STEPS_AT_A_TIME = 2048
 NO_CONTROL = StepControl(0.0, 0.0)
 
@@ -47,16 +47,15 @@ class SystemLaunch:
 
     def retrace(
         self, plan: Retracing, stored: np.ndarray, cotangents: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The gradients for y0's rows and the flat weights."""
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The gradients for y0's rows and the flat weights, and y as it arrived at each stored state but the last."""
         (grid, resets, jumps), stepper = plan.events(), plan.stepper
         events = resets, jumps, stored, cotangents
-        found = self._cross(
-            grid, stepper.tableau, stepper.control or NO_CONTROL, plan, events, self.launch.nothing[None]
-        )
+        arrivals = self.launch.empty(*stored.shape)
+        found = self._cross(grid, stepper.tableau, stepper.control or NO_CONTROL, plan, events, arrivals)
         if not (np.isfinite(found.ends[2]).all() and np.isfinite(found.gradient).all()):
             raise failures.non_finite(float(grid.points[-1, 0]), "Try more steps. ")
-        return found.ends[2] + cotangents[0], found.gradient
+        return found.ends[2] + cotangents[0], found.gradient, arrivals[:0:-1].copy()
 
     def _cross(
         self,
@@ -68,7 +67,7 @@ class SystemLaunch:
         states: np.ndarray,
     ) -> Crossed:
         launch, is_adjoint = self.launch, adjoint is not None
-        program, field, plan = launch.bind(grid, tableau, "pull" if is_adjoint else None)
+        program, field, plan = bound = launch.bind(grid, tableau, "pull" if is_adjoint else None)
         layout = (
             None if launch.field.layout is None or len(self.parts) == 1 else launch.field.layout[0].tobytes()
         )
@@ -96,8 +95,9 @@ class SystemLaunch:
         progress, ends = np.zeros(7), np.empty((3, launch.field.samples, launch.width), launch.dtype)
         progress[controlled.STRIDE], progress[controlled.OUTPUT] = control.first_step, 1
         status, found = PAUSED, []
+        at_a_time = min(STEPS_AT_A_TIME, LONG_WORK // launch.step_work(bound) + 1)
         while status == PAUSED:
-            knots, before = np.empty((2, STEPS_AT_A_TIME)), progress[controlled.ACCEPTED]
+            knots, before = np.empty((2, at_a_time)), progress[controlled.ACCEPTED]
             status = controlled.adapt(
                 memory,
                 field,

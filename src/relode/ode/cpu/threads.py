@@ -7,17 +7,22 @@ our own. So the shares go to those very threads, where that is possible.
 import ctypes
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from relode.compiler.internals import EXTENSION_FILE
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 IMPORTING_PROCESS = os.getpid()
+SECONDS_BETWEEN_LOOKS = (
+    0.1  # Where the system gives a signal to another thread, it does not wake a waiting one.
+)
 
 
 @cache
@@ -53,3 +58,18 @@ def side_by_side(share: Callable[[int], Any], count: int) -> list[Any]:
     if errors:
         raise errors[0]
     return [results[index] for index in range(count)]
+
+
+def interruptibly(kernel: Callable[[], Any], stop: np.ndarray) -> None:
+    """Python hears a signal only between its own instructions, so the main thread waits while another runs the kernel."""
+    if threading.current_thread() is not threading.main_thread():
+        kernel()
+        return
+    running = _pool(os.getpid()).submit(kernel)
+    try:
+        while not wait([running], SECONDS_BETWEEN_LOOKS).done:
+            pass
+    except BaseException:
+        stop[0] = True
+        raise
+    running.result()

@@ -12,7 +12,7 @@ from relode.compiler.internals import with_parameters
 from relode.errors import InputError
 from relode.ode.arguments import controls_in
 from relode.ode.controls import Control
-from relode.ode.problem import Field
+from relode.ode.problem import Field, trainable
 from relode.ode.step_time import StepTime
 
 
@@ -22,11 +22,6 @@ class Evaluation(NamedTuple):
     time: StepTime
     arguments: Sequence[Tensor]
     value: Tensor
-
-
-def trainable(field: Field) -> dict[str, Tensor]:
-    named = field.named_parameters() if isinstance(field, nn.Module) else ()
-    return {name: weight for name, weight in named if weight.requires_grad}
 
 
 def lent(field: Field, weights: dict[str, Tensor]) -> AbstractContextManager:

@@ -1,6 +1,7 @@
 """Why a step is too long, or a gradient vanishes: the spectrum along a few paths, and the adjoint's size."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from relode.ode.eager.products import pull_back
-from relode.ode.eager.stepping import integrate
+from relode.ode.eager.stepping import integrate, march
 from relode.ode.methods import failures
 from relode.ode.methods.tableaus import Tableau
 from relode.ode.problem import Scheme
@@ -57,7 +58,7 @@ def stability(scheme: Scheme, y0: Tensor, cotangent: Tensor | None = None) -> St
         for first, last in pairwise(stops):
             section = scheme.section(first, last, np.array([first, last]))
             reached = integrate(section, states[-1])
-            failures.check_states(section.grid, reached, section.march)
+            failures.check_states(section.grid, reached, partial(march, section))
             states.append(reached[-1])
         final = _random(y0.shape).to(y0) if cotangent is None else cotangent.detach().clone()
         adjoints = torch.stack(pull_back(states[-1], states, final)).flatten(2).double().norm(dim=2).cpu()

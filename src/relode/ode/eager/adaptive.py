@@ -11,21 +11,29 @@ from torch import Tensor
 from relode.ode.eager.stepping import Keep, combine, step
 from relode.ode.methods import failures, step_control
 from relode.ode.methods.grid import Grid
-from relode.ode.methods.step_control import FIRST_GUESS, SPENT, STALLED, STALLED_AT_NAN, STIFF, StepControl
+from relode.ode.methods.step_control import (
+    FIRST_GUESS,
+    SPENT,
+    STABILITY_EDGE,
+    STALLED,
+    STALLED_AT_NAN,
+    STIFF,
+    StepControl,
+)
 from relode.ode.methods.tableaus import Tableau
 from relode.ode.step_time import spread
 
 Slope = Callable[[float, Tensor], Tensor]
 # Every so many tries, a solve that would need OVERRUN times its budget at the present step size is tested for
-# stiffness: whether the step times the field's fastest rate is near the edge of stability, which lies past
-# STABILITY_EDGE for all methods. It is stiff after two such tests in a row.
-STIFFNESS_PERIOD, OVERRUN, STABILITY_EDGE = 100, 3.0, 1.5
+# stiffness. It is stiff after two such tests in a row.
+STIFFNESS_PERIOD, OVERRUN = 100, 3.0
 
 
 class Controller:
     """Crosses one of `segments` after another, as s runs from 0 to 1, carrying the step size between them.
 
-    The error's norm is the largest root mean square of the `parts` of the flat state, which have these sizes.
+    The error's norm is the largest root mean square of the `parts` of the flat state, which have these sizes. What
+    follows them does not count.
     """
 
     def __init__(
@@ -55,7 +63,7 @@ class Controller:
         """The state at the segment's end and at the outputs `places`, where d(state)/ds = span·slope(s, state)."""
         tableau, control, length = self.tableau, self.control, float(self.lengths[segment])
         if length == 0:
-            self._accept(segment, 1.0, state, None, state)
+            self._accept(segment, 1.0, state, state)
             return state, [state] * len(places)
         s, first, outputs, ratio, self._tries = 0.0, slope(0.0, state), list[Tensor](), 0.0, 0
         size = self._first_size(slope, span, state, first, length)
@@ -96,7 +104,7 @@ class Controller:
                 weights = [] if place == end else tableau.weights_at((place - s) / (end - s))
                 outputs.append(reached if place == end else combine(state, slopes, weights, (end - s) * span))
                 self._tries = 0
-            self._accept(segment, end, state, first if s and tableau.carries_slope else None, reached)
+            self._accept(segment, end, state, reached)
             if end == 1:
                 return reached, outputs
             s, state = end, reached
@@ -125,17 +133,17 @@ class Controller:
 
     def _norm(self, error: Tensor, size: Tensor) -> float:
         ratios = error / (self.control.atol + self.control.rtol * size)
-        parts = ratios.reshape(-1).split(list(self.parts)) if len(self.parts) > 1 else [ratios]
+        parts = [ratios]
+        if len(self.parts) > 1:
+            parts = list(ratios.reshape(-1).split([*self.parts, ratios.numel() - sum(self.parts)])[:-1])
         norms = [
             torch.linalg.vector_norm(part).item() / math.sqrt(part.numel()) for part in parts if part.numel()
         ]
         return max(norms) if math.isfinite(sum(norms)) else math.inf
 
-    def _accept(
-        self, segment: int, end: float, start: Tensor, carried: Tensor | None, reached: Tensor
-    ) -> None:
+    def _accept(self, segment: int, end: float, start: Tensor, reached: Tensor) -> None:
         if self.keep:
-            self.keep(len(self.knots), start, carried)
+            self.keep(len(self.knots), start)
         if not self.knots:
             self.after_first_step = reached
         self.knots.append((segment, end))

@@ -1,6 +1,6 @@
 """A field as it was during the forward solve, for gradient modes that evaluate it again later."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from relode.compiler.internals import gradient_hooks, is_older, next_node_number
+from relode.compiler.internals import gradient_hooks, is_older, next_node_number, uncompiled
 from relode.compiler.tracing.scope import Scope
 from relode.ode.methods import failures
 from relode.ode.problem import Field
@@ -30,12 +30,6 @@ def same_random_state(one: Random, other: Random) -> bool:
     return all(map(torch.equal, one, other))
 
 
-def scope_of(field: Field) -> Scope:
-    scope = Scope(follows_calls=True)
-    scope.visit(field, ())
-    return scope
-
-
 @contextmanager
 def undisturbed(scope: Scope, device: torch.device) -> Iterator[None]:
     """Afterwards the random numbers and the modules' running statistics are as they were."""
@@ -54,6 +48,34 @@ def undisturbed(scope: Scope, device: torch.device) -> Iterator[None]:
             buffer.data.copy_(before)
 
 
+@contextmanager
+def without_trace(field: Field, device: torch.device) -> Iterator[None]:
+    """For a solve that only checks another: afterwards the field's attributes, such as a counter, are as they were."""
+    scope = Scope.of(field)
+    try:
+        with torch.no_grad(), undisturbed(scope, device):
+            yield
+    finally:
+        for binding, old in list(scope.changes()):
+            binding.set(old)
+
+
+class Substituting(TorchFunctionMode):
+    """Has a field compute with other values for some `weights`, which other threads may be using as they are."""
+
+    def __init__(self, weights: Iterable[Tensor], substitute: Callable[[Tensor], Tensor]) -> None:
+        self.substitutes = {id(weight): substitute(weight) for weight in weights}
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        named = {name: self._substituted(value) for name, value in (keywords or {}).items()}
+        return function(*map(self._substituted, arguments), **named)
+
+    def _substituted(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._substituted, value))
+        return self.substitutes.get(id(value), value)
+
+
 class Noticing(TorchFunctionMode):
     """Calls a field without a gradient, and gathers in `found` every tensor from outside that it uses and that needs
     one: parameters, an encoder's output in an attribute, a tensor that matters only for part of the span."""
@@ -64,8 +86,13 @@ class Noticing(TorchFunctionMode):
         self._made: dict[int, Any] = {}
 
     def call(self, field: Field, *arguments: Any) -> Any:
-        self._made = {id(argument): argument for argument in arguments}
-        with self:
+        given = [
+            part
+            for argument in arguments
+            for part in (argument if isinstance(argument, tuple) else [argument])
+        ]
+        self._made = {id(part): part for part in given}
+        with self, uncompiled():
             value = field(*arguments)
         self._notice([value])
         self._made = {}
@@ -92,14 +119,22 @@ class Noticing(TorchFunctionMode):
 
 
 class Captured:
-    """Made just after the forward solve. `weights` are the tensors that get a gradient."""
+    """Made just after the forward solve. `weights` are the tensors that get a gradient: those that are `named`, or
+    else the field's parameters and all that it was `found` to use."""
 
-    def __init__(self, field: Field, found: Iterable[Tensor], device: torch.device) -> None:
-        self.scope, self.device = scope_of(field), device
+    def __init__(
+        self,
+        field: Field,
+        found: Iterable[Tensor],
+        device: torch.device,
+        named: Sequence[Tensor] | None = None,
+    ) -> None:
+        self.scope, self.device = Scope.of(field), device
         own = (weight for module in self.scope.modules for weight in module.parameters(recurse=False))
         # Parameters are named even if unseen, as in TorchScript.
         listed = own if isinstance(field, torch.nn.Module) else ()
-        self.weights = list({id(w): w for w in (*listed, *found) if w.requires_grad}.values())
+        weights = (*listed, *found) if named is None else named
+        self.weights = list({id(weight): weight for weight in weights if weight.requires_grad}.values())
         self.autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
 
     @contextmanager

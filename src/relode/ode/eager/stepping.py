@@ -13,8 +13,8 @@ from relode.ode.methods.tableaus import Tableau
 from relode.ode.problem import Scheme
 from relode.ode.step_time import spread
 
-# Is shown each step's index, the state at its start, and any slope that it carries over from the step before.
-Keep = Callable[[int, Tensor, Tensor | None], None]
+# Is shown each step's index, and the state at its start.
+Keep = Callable[[int, Tensor], None]
 
 
 def combine(state: Tensor, slopes: Sequence[Tensor], weights: Sequence[float], size: np.ndarray) -> Tensor:
@@ -48,36 +48,25 @@ def step(
 
 def integrate(scheme: Scheme, state: Tensor, keep: Keep | None = None) -> Tensor:
     """The states at the grid's outputs: (outputs, *state.shape)."""
-    return resume(scheme, state, None, keep)[0]
-
-
-def resume(
-    scheme: Scheme, state: Tensor, first: Tensor | None, keep: Keep | None = None
-) -> tuple[Tensor, list[Tensor]]:
-    """The same for a section whose `first` slope may be carried over, and with the last step's slopes."""
     grid, tableau, memo = scheme.grid, scheme.tableau, dict[Any, Any]()
 
     def slope(stage: int, point: Tensor) -> Tensor:
-        if stage == 0 and first is not None:
-            return first
         return scheme.evaluate(taken, tableau.fractions[stage], point, memo)
 
-    states, taken, start, slopes, carried = [], 0, state, list[Tensor](), grid.carried(tableau)
+    states, taken, start, slopes = [], 0, state, list[Tensor]()
     for index, output in enumerate(grid.outputs.tolist()):
         while taken < output:
-            if taken:
-                first = slopes[-1] if carried is not None and carried[taken] else None
             if keep:
-                keep(taken, state, first)
+                keep(taken, state)
             start, (state, slopes) = state, step(tableau, slope, state, grid.sizes[taken])
             taken += 1
         if grid.places is None or grid.places[index] >= 1:
-            states.append(state)
+            states.append(state.clone())  # A field may write to its argument.
         else:
             states.append(
                 combine(start, slopes, tableau.weights_at(grid.places[index]), grid.sizes[taken - 1])
             )
-    return torch.stack(states), slopes
+    return torch.stack(states)
 
 
 def march(scheme: Scheme, grid: Grid, state: Tensor) -> Tensor:

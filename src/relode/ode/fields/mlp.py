@@ -35,6 +35,11 @@ class MLPField(DenseField):
             (state + inputs, *widths), power=limits.check_count("power", power, 9), linear=bool(linear)
         )
         super().__init__(chain, Control(control, nodes, horizon), activation)
+        if (count := nodes * chain.weights) > limits.WEIGHTS:
+            raise InputError(
+                f"The field would have {count:,} weights, past the limit of {limits.WEIGHTS:,}. Use smaller hidden "
+                "layers, or fewer nodes."
+            )
         for layer, (before, after) in enumerate(pairwise(chain.sizes)):
             self.add_weight(f"weight{layer}", after, before)
             self.add_weight(f"bias{layer}", after, gain=0)

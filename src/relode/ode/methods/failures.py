@@ -76,6 +76,13 @@ def warn_of_random_adjoint() -> None:
     )
 
 
+def adaptive_under_transform() -> InputError:
+    return InputError(
+        "torch.func cannot follow an adaptive solver, which looks at the values to choose its steps. Use fixed steps, "
+        "or torch.autograd."
+    )
+
+
 def refuse_second_derivatives(mode: str) -> None:
     if torch.is_grad_enabled():
         raise InputError(
@@ -98,8 +105,10 @@ def as_array(values: Tensor) -> np.ndarray:
 
 def largest(values: Tensor, row: int | None = None) -> float:
     """The largest magnitude, or NaN, of all values or of one row."""
-    array = as_array(values) if values.is_cpu or row is None else as_array(values[row])[None]
-    return float(np.abs(array if row is None else array[row if values.is_cpu else 0]).max(initial=0))
+    if row is not None and not values.is_cpu:  # Only that row need leave the device.
+        values, row = values[row], None
+    array = as_array(values)
+    return float(np.abs(array if row is None else array[row]).max(initial=0))
 
 
 def check_states(grid: Grid, states: Tensor, march: Callable[[Grid, Tensor], Tensor]) -> None:

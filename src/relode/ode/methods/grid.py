@@ -40,19 +40,13 @@ class Grid:
     offsets: np.ndarray
     shares: np.ndarray
     places: np.ndarray | None = None
-    continues: np.ndarray | None = None  # whether each step is in the same segment as the one before
     tables: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.intervals)
 
-    def carried(self, tableau: Tableau) -> np.ndarray | None:
-        """Which steps start from the last slope of the one before, if any must."""
-        return self.continues if tableau.carries_slope else None
-
     def evaluations(self, tableau: Tableau) -> int:
-        carried = self.carried(tableau)
-        return len(self) * tableau.stages - (0 if carried is None else int(carried.sum()))
+        return len(self) * tableau.stages
 
     def times_at(self, step: int, place: float, inside: bool) -> np.ndarray:
         """`step_control.time_at` for each trajectory."""
@@ -68,10 +62,7 @@ class Grid:
         """The steps from `first` up to `last`, with other outputs, counted from the whole grid's start."""
         own = slice(first, last)
         where = self.intervals[own], self.offsets[own], self.shares[own]
-        continues = None if self.continues is None else self.continues[own]
-        return Grid(
-            self.points[first : last + 1], self.sizes[own], outputs - first, *where, places, continues
-        )
+        return Grid(self.points[first : last + 1], self.sizes[own], outputs - first, *where, places)
 
     def trajectory(self, index: int) -> "Grid":
         own = [index] if self.points.shape[1] > 1 else [0]
@@ -119,7 +110,7 @@ class Grid:
         if self.places is not None:
             places = np.where(outputs > 0, (wanted - starts[last]) / parts[last, 0], 1)
         where = self.intervals[parents], self.offsets[parents] + starts[:, None] * shares, parts * shares
-        return Grid(points, parts * sizes, outputs, *where, places, starts > 0)
+        return Grid(points, parts * sizes, outputs, *where, places)
 
     def merged(self, stops: np.ndarray) -> "Grid":
         """One step from each of these points to the next. They include the outputs."""

@@ -70,6 +70,13 @@ PAIRS = {
         error=(-5 / 72, 1 / 12, 1 / 9, -1 / 8),
         middle=(17 / 72, 1 / 6, 2 / 9, -1 / 8),
     ),
-    "adaptive_heun": Tableau(2, (0, 1), ((1,), (1 / 2, 1 / 2)), error=(1 / 2, -1 / 2), middle=(1 / 2, 0)),
+    # Heun's method against Euler's, likewise. The third stage is the slope at the step's end.
+    "adaptive_heun": Tableau(
+        2,
+        (0, 1, 1),
+        ((1,), (1 / 2, 1 / 2), (1 / 2, 1 / 2, 0)),
+        error=(1 / 2, -1 / 2, 0),
+        middle=(3 / 8, 1 / 4, -1 / 8),
+    ),
 }
 # fmt: on

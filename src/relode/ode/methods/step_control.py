@@ -12,7 +12,11 @@ SAFETY, MOST_GROWTH, MOST_SHRINKAGE = 0.9, 10.0, 0.2
 FIRST_GUESS = 1 / 20
 # A step this small beside its start, or beside the second number if that is larger, makes no progress.
 LEAST_STEP = (4 * 2.0**-52, 1e-12)
-DONE, PAUSED, STALLED, STALLED_AT_NAN, SPENT, STIFF = range(6)  # how a solve ends
+# Accuracy keeps the step times the field's fastest rate well below this. Above it, stability sets the step: the
+# problem is stiff.
+STABILITY_EDGE = 1.5
+# How a solve ends. The last four are those of a record of typed equations alone.
+DONE, PAUSED, STALLED, STALLED_AT_NAN, SPENT, STIFF, NO_START, NO_SLOPE, NO_OUTPUT, SLIDING = range(10)
 
 
 class StepControl(NamedTuple):
@@ -32,13 +36,18 @@ class StepControl(NamedTuple):
     gives_up_early: bool = False  # on a stiff problem, in PyTorch, where spending the budget takes seconds
 
 
-def next_size(size: float, error: float, order: int) -> float:
-    """After a step whose `error` is that multiple of the tolerance. A step that met a NaN was too long."""
+def size_factor(error: float, order: int) -> float:
+    """For the step after one whose `error` is that multiple of the tolerance. A step that met a NaN was too long."""
     if error == 0:
-        return size * MOST_GROWTH
+        return MOST_GROWTH
     if not error < math.inf:
-        return size * MOST_SHRINKAGE
-    return size * min(MOST_GROWTH, max(SAFETY / error ** (1 / order), 1.0 if error < 1 else MOST_SHRINKAGE))
+        return MOST_SHRINKAGE
+    return min(MOST_GROWTH, max(SAFETY / error ** (1 / order), MOST_SHRINKAGE))
+
+
+def next_size(size: float, error: float, order: int) -> float:
+    """A step that was accepted is not followed by a shorter one."""
+    return size * max(size_factor(error, order), 1.0 if error < 1 else 0.0)
 
 
 def trial_size(state: float, slope: float, length: float) -> float:

@@ -1,24 +1,21 @@
-"""How a solve gets from its first time to its last, whichever engine takes the steps.
-
-A stepper knows its method and what can go wrong with it. An engine, PyTorch's or the kernels', knows the field.
-"""
+"""How a solve gets from its first time to its last, whichever engine takes the steps."""
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from relode.compiler.internals import is_traced
+from relode.compiler.internals import is_traced, is_transformed
 from relode.errors import InputError, SolveError
 from relode.ode.methods import failures
+from relode.ode.methods.engine import Adapted, Engine, Solution, Stepper
 from relode.ode.methods.failures import largest
-from relode.ode.methods.grid import Grid, Knots, make_segments
+from relode.ode.methods.grid import ROUNDING, Grid, Knots, make_segments
 from relode.ode.methods.pairs import PAIRS
+from relode.ode.methods.rest import knots_beside_rest
 from relode.ode.methods.step_control import StepControl
 from relode.ode.methods.tableaus import Tableau
 
@@ -27,31 +24,8 @@ from relode.ode.methods.tableaus import Tableau
 SUSPECT_GROWTH, UNSTABLE_RATIO = 30.0, 3.0
 # A state is too small for atol if that is more than this share of it, and more than ten times rtol's.
 UNRESOLVED = 0.01
-# Entries at rest are moved by NUDGE tolerances, but by no more than the share MOST_NUDGE of 1 or of themselves. They
-# are at rest if they move by less than the share RESTING of that. The nudged solve's steps are used if they are
-# FINER times as many.
-NUDGE, MOST_NUDGE, RESTING, FINER = 1e5, 0.1, 1e-3, 1.5
 # A low order spends its budget on the way into a singularity, which dopri5 with this control can reach.
 SCOUT = StepControl(rtol=1e-5, atol=1e-7, budget=600.0, gives_up_early=True)
-
-
-class Solution(NamedTuple):
-    """The `states` at the outputs, and how they were reached: by the steps of `grid`, divided at `knots` if given."""
-
-    states: Tensor
-    grid: Grid
-    tableau: Tableau
-    knots: Knots | None = None
-
-    def steps(self) -> Grid:
-        return self.grid if self.knots is None else self.grid.divided(self.knots)
-
-    @property
-    def stages(self) -> int:
-        """Of all accepted steps. Within a segment, an adaptive step's last stage is the next one's first."""
-        if self.knots is None:
-            return len(self.grid) * self.tableau.stages
-        return len(self.knots.ends) * (self.tableau.stages - 1) + len(self.grid)
 
 
 @dataclass
@@ -66,65 +40,6 @@ class StepsTaken:
         return self.solves, len(segments)
 
 
-class Adapted(NamedTuple):
-    states: Tensor
-    knots: Knots
-    after_first_step: Tensor
-
-
-class Engine(Protocol):
-    @property
-    def reads_time(self) -> bool: ...
-
-    def march(self, grid: Grid, tableau: Tableau, y0: Tensor) -> Tensor:
-        """The states at the outputs, by given steps."""
-
-    def adapt(self, segments: Grid, tableau: Tableau, control: StepControl, y0: Tensor) -> Adapted: ...
-
-    def aside(self) -> AbstractContextManager[Any]:
-        """For solves that only check another: they keep nothing, and leave no trace in the field."""
-
-
-class Stepper(Protocol):
-    """`grid` holds the steps, or the segments to be divided under `control`."""
-
-    @property
-    def grid(self) -> Grid: ...
-
-    @property
-    def tableau(self) -> Tableau: ...
-
-    @property
-    def control(self) -> StepControl | None: ...
-
-    def run(self, engine: Engine, y0: Tensor, is_differentiated: bool) -> Solution:
-        """`is_differentiated` says that the gradient will be that of these very steps."""
-
-    def with_stops(self, times: np.ndarray, breaks: np.ndarray) -> "tuple[Stepper, Grid]":
-        """The same steps with an output also at each of `breaks`, and the segments between all those outputs."""
-
-    def as_layers(self) -> "Stepper":
-        """For steps that are the model itself, as a network's layers are, and so cannot be too long."""
-
-
-class Retracing(NamedTuple):
-    """The adjoint's backward solve. `stepper.grid` runs forward, with an output wherever a state is stored;
-    `outputs` says which of those the caller sees. A `seminorm` leaves the weights' gradient out of the error."""
-
-    stepper: Stepper
-    outputs: np.ndarray
-    seminorm: bool = False
-
-    def events(self) -> tuple[Grid, np.ndarray, np.ndarray]:
-        """The steps from the end to the start. Before each, y becomes the stored state of that index, and z jumps
-        by the cotangent of that index, unless it is negative."""
-        grid = self.stepper.grid
-        resets, jumps = np.full((2, len(grid) + 1), -1)
-        resets[len(grid) - grid.outputs] = np.arange(len(grid.outputs))
-        jumps[len(grid) - grid.outputs[self.outputs]] = np.arange(len(self.outputs))
-        return grid.reversed(), resets, jumps
-
-
 @dataclass(frozen=True)
 class FixedStepper:
     """One that `returns_nan` warns of a non-finite state, where another raises."""
@@ -136,10 +51,10 @@ class FixedStepper:
     control = None
 
     def run(self, engine: Engine, y0: Tensor, is_differentiated: bool) -> Solution:
-        states = engine.march(self.grid, self.tableau, y0)
+        solution = engine.march(self.grid, self.tableau, y0)
         if not is_traced():
-            self._check(states, engine, lambda grid, start: engine.march(grid, self.tableau, start))
-        return Solution(states, self.grid, self.tableau)
+            self._check(solution.states, engine)
+        return solution
 
     def with_stops(self, times: np.ndarray, breaks: np.ndarray) -> tuple[Stepper, Grid]:
         grid = self.grid
@@ -149,29 +64,28 @@ class FixedStepper:
         stops = np.union1d(grid.outputs, np.array(nearest, dtype=np.int64))
         return replace(self, grid=grid.section(0, len(grid), stops)), grid.merged(stops)
 
-    def as_layers(self) -> Stepper:
-        return FixedStepper(self.grid, self.tableau, False, self.returns_nan)
+    def over(self, segments: Grid) -> Stepper:
+        longest = np.abs(self.grid.sizes).max(initial=0) or 1.0
+        counts = np.ceil(np.abs(segments.sizes).max(axis=1) / longest * ROUNDING).clip(1)
+        return replace(self, grid=segments.with_all_outputs().split(counts))
 
-    def _check(self, states: Tensor, engine: Engine, march: Callable[[Grid, Tensor], Tensor]) -> None:
-        start, end = largest(states, 0), largest(states, -1)
-        if not math.isfinite(end):
+    def as_layers(self) -> Stepper:
+        return replace(self, checks_stability=False)
+
+    def _check(self, states: Tensor, engine: Engine) -> None:
+        def march(grid: Grid, start: Tensor) -> Tensor:
+            with engine.aside() as again:
+                return again.march(grid, self.tableau, start.detach()).states
+
+        if not math.isfinite(largest(states, -1)):
             try:
-                with engine.aside():
-                    failures.check_states(self.grid, states, march)
+                failures.check_states(self.grid, states, march)
             except SolveError as error:
                 if not self.returns_nan:
                     raise
                 failures.warn(str(error))
-        elif self.checks_stability and end > SUSPECT_GROWTH * (
-            start or (len(states) > 2 and largest(states, 1)) or 1
-        ):
-            with engine.aside():
-                finer = largest(march(self.grid.split(np.full(len(self.grid), 2)), states[0].detach())[-1])
-            if not end / UNSTABLE_RATIO < finer < end * UNSTABLE_RATIO:
-                failures.warn(
-                    f"The fixed steps are too long for this field: the state ends at a size of {end:.3g}, and with "
-                    f"twice as many at {finer:.3g}. Take more steps, or use an adaptive solver."
-                )
+        elif self.checks_stability:
+            check_stable(states, lambda: march(self.grid.split(np.full(len(self.grid), 2)), states[0]))
 
 
 @dataclass(frozen=True)
@@ -184,6 +98,8 @@ class AdaptiveStepper:
     replayed: StepsTaken | None = None
 
     def run(self, engine: Engine, y0: Tensor, is_differentiated: bool) -> Solution:
+        if is_transformed():
+            raise failures.adaptive_under_transform()
         if self.replayed is None:
             return self._choose_steps(engine, y0, is_differentiated)
         if (key := self.replayed.next_key(self.grid)) in self.replayed.knots:
@@ -206,8 +122,8 @@ class AdaptiveStepper:
         if engine.reads_time:
             control = control._replace(reads_time=True, estimates_first_step=True)
         found = self._adapt(engine, control, y0)
-        solution = Solution(found.states, self.grid, self.tableau, found.knots)
-        if is_differentiated and (knots := self._knots_beside_rest(engine, control, found)) is not None:
+        solution = found.solution
+        if is_differentiated and (knots := knots_beside_rest(engine, control, found)) is not None:
             solution = self._repeat(engine, y0, knots)
         check_resolved(solution.states, control.rtol, control.atol)
         return solution
@@ -220,12 +136,15 @@ class AdaptiveStepper:
         grid = self.grid.with_all_outputs() if is_cut else self.grid.with_outputs_at(segments.points[:, 0])
         return replace(self, grid=grid), segments
 
+    def over(self, segments: Grid) -> Stepper:
+        return replace(self, grid=segments.with_all_outputs(), replayed=None)
+
     def as_layers(self) -> Stepper:
         return self
 
     def _repeat(self, engine: Engine, y0: Tensor, knots: Knots) -> Solution:
         steps = FixedStepper(self.grid.divided(knots), self.tableau, checks_stability=False)
-        return Solution(steps.run(engine, y0, True).states, self.grid, self.tableau, knots)
+        return steps.run(engine, y0, True)._replace(grid=self.grid, knots=knots)
 
     def _adapt(self, engine: Engine, control: StepControl, y0: Tensor) -> Adapted:
         try:
@@ -235,41 +154,26 @@ class AdaptiveStepper:
                 raise
             spent = error
         try:
-            with engine.aside():
-                engine.adapt(self.grid, PAIRS["dopri5"], SCOUT, y0)
+            with engine.aside() as scout:
+                scout.adapt(self.grid, PAIRS["dopri5"], SCOUT, y0)
         except SolveError as error:
             if error.reason == "blow-up":
                 raise
         raise spent
 
-    def _knots_beside_rest(self, engine: Engine, control: StepControl, found: Adapted) -> Knots | None:
-        """An entry at rest has no error to control, so its steps can be far too long for its gradient, which moves
-        as a neighbouring solution does. These are the steps of such a neighbour, if it needs many more."""
-        states = failures.as_array(found.states)
-        is_still = failures.as_array(found.after_first_step) == states[0]
-        size, moved = np.abs(states[0]), np.abs(states[-1] - states[0])
-        if moved.min() >= RESTING * NUDGE * (control.atol + control.rtol * size.max()) and not is_still.any():
-            return None
-        nudge = np.minimum(NUDGE * (control.atol + control.rtol * size), MOST_NUDGE * np.maximum(size, 1))
-        is_resting = is_still | (np.abs(states - states[0]).max(axis=0) < RESTING * nudge)
-        if not is_resting.any():
-            return None
-        # Unequal, so that no symmetry of the field keeps the neighbour at rest too.
-        pattern = 1 - 0.5 * (np.arange(size.size).reshape(size.shape) * math.sqrt(0.5) % 1)
-        try:
-            with engine.aside():
-                start = found.states.new_tensor(states[0] + is_resting * nudge * pattern)
-                knots = engine.adapt(self.grid, self.tableau, control, start).knots
-        except SolveError as error:
-            if error.reason == "step budget":
-                failures.warn(
-                    f"The state is at rest, and its gradient could not be resolved. Beside it: {error}"
-                )
-            return None
-        if len(knots.ends) < FINER * len(found.knots.ends):
-            return None
-        both = np.union1d(*(each.segments + 1j * each.ends for each in (knots, found.knots)))
-        return Knots(both.real.astype(np.int64), both.imag)
+
+def check_stable(states: Tensor, with_halved_steps: Callable[[], Tensor]) -> None:
+    """Fixed steps under which the state has grown a lot are taken again, each as two."""
+    start, end = largest(states, 0), largest(states, -1)
+    if start == 0 and len(states) > 2:
+        start = largest(states, 1)
+    if end > SUSPECT_GROWTH * (start or 1):
+        finer = largest(with_halved_steps(), -1)
+        if not end / UNSTABLE_RATIO < finer < end * UNSTABLE_RATIO:
+            failures.warn(
+                f"The fixed steps are too long for this field: the state ends at a size of {end:.3g}, and with "
+                f"twice as many at {finer:.3g}. Take more steps, or use an adaptive solver."
+            )
 
 
 def check_resolved(states: Tensor, rtol: float, atol: float) -> None:

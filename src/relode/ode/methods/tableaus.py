@@ -38,16 +38,10 @@ class Tableau:
                 matrix[half, i, :i] = row
         return matrix
 
-    @cached_property
-    def is_fsal(self) -> bool:
-        """Whether an adaptive method's last stage is at the step's end, and so the first of the next."""
-        return self.is_implicit or (bool(self.error) and self.rows[-1] == (*self.rows[-2], 0))
-
     @property
-    def carries_slope(self) -> bool:
-        """An adaptive step starts from the last slope of the one before, within a segment. Where that is not the
-        field's value at the state, as in torchdiffeq's adaptive_heun, whatever repeats the steps must carry it too."""
-        return bool(self.error) and not self.is_fsal
+    def is_fsal(self) -> bool:
+        """Every adaptive method's last stage is at the step's end, and so the first of the next."""
+        return bool(self.error)
 
     @cached_property
     def dense(self) -> np.ndarray:

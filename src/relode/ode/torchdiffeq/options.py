@@ -1,4 +1,4 @@
-"""torchdiffeq's methods and options as steppers, where the kernels have them."""
+"""torchdiffeq's methods and options as steppers, where relode has them."""
 
 import math
 from functools import lru_cache
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from relode import limits
+from relode.ode.methods.engine import Stepper
 from relode.ode.methods.grid import Grid, make_segments
 from relode.ode.methods.pairs import PAIRS
 from relode.ode.methods.step_control import MOST_GROWTH, MOST_SHRINKAGE, SAFETY, StepControl
-from relode.ode.methods.steppers import AdaptiveStepper, FixedStepper, Stepper
+from relode.ode.methods.steppers import AdaptiveStepper, FixedStepper
 from relode.ode.methods.tableaus import TABLEAUS, Tableau
+from relode.ode.torchdiffeq.call import Method
 
 FIXED = {name: TABLEAUS[name] for name in ("euler", "midpoint", "heun2", "rk4")}
 FIXED["heun3"] = Tableau(3, (0, 1 / 3, 2 / 3), ((1 / 3,), (0, 2 / 3), (1 / 4, 0, 3 / 4)))
@@ -23,6 +25,8 @@ FIXED_DEFAULTS = {"interp": "linear", "perturb": False, "grid_constructor": None
 ADAPTIVE_DEFAULTS: dict[str, Any] = {"min_step": 0, "step_t": None, "jump_t": None, "dtype": torch.float64}
 ADAPTIVE_DEFAULTS |= {"safety": SAFETY, "ifactor": MOST_GROWTH, "dfactor": MOST_SHRINKAGE}
 NO_BREAKS = np.empty(0)
+# Steps between two outputs, unless `max_num_steps` is given. torchdiffeq's own 2³¹ would spend weeks on a stiff problem.
+MOST_STEPS = 10 * limits.STEPS
 
 
 class Unsupported(Exception):
@@ -31,15 +35,8 @@ class Unsupported(Exception):
 
 def read_output_times(t: Any) -> np.ndarray:
     """In their own dtype, in which torchdiffeq makes its grids."""
-    if (
-        not isinstance(t, Tensor)
-        or t.ndim != 1
-        or t.dtype not in (torch.float32, torch.float64)
-        or not t.is_cpu
-    ):
-        raise Unsupported("t is not a vector of float32 or float64 on the CPU")
-    if t.requires_grad and torch.is_grad_enabled():
-        raise Unsupported("the kernels give no gradient for the times")
+    if not isinstance(t, Tensor) or t.ndim != 1 or t.dtype not in (torch.float32, torch.float64):
+        raise Unsupported("t is not a vector of float32 or float64")
     times = t.numpy(force=True)
     if len(times) < 2:
         raise Unsupported("there is nothing to solve")
@@ -50,33 +47,41 @@ def read_output_times(t: Any) -> np.ndarray:
 
 
 def read_method(
-    times: np.ndarray, dtype: torch.dtype, arguments: dict[str, Any], is_adjoint: bool
+    times: np.ndarray, dtype: torch.dtype, given: Method, *, times_move: bool, is_adjoint: bool = False
 ) -> Stepper:
-    """From `method`, `options`, `rtol` and `atol`. For the adjoint, each interval is a solve from its end."""
-    method = "dopri5" if arguments["method"] is None else arguments["method"]
+    """For the adjoint, each interval is a solve from its end. If the `times_move`, no step may pass one."""
+    method = "dopri5" if given.method is None else given.method
     if not isinstance(method, str) or (method not in FIXED and method not in PAIRS):
         raise Unsupported(f"the kernels do not have the method {method}")
-    if not isinstance(arguments["options"], dict | None):
+    if not isinstance(given.options, dict | None):
         raise Unsupported("the options are not a dict")
-    options = dict(arguments["options"] or {})
+    options = dict(given.options or {})
     if is_adjoint and isinstance(options.get("norm"), str) and options["norm"] == "seminorm":
         del options["norm"]
     if method in FIXED:
         step_size = _number(options, "step_size", 0.0)
         _check_rest(options, FIXED_DEFAULTS)
+        if times_move and step_size:
+            raise Unsupported("the kernels give no gradient for times that lie between fixed steps")
         grid = _fixed_grid(times.tobytes(), times.dtype, step_size, is_adjoint)
         return FixedStepper(grid, FIXED[method], returns_nan=True)
-    rtol, atol = (_number(dict(arguments), name, math.nan) for name in ("rtol", "atol"))
+    rtol, atol = (_number(given._asdict(), name, math.nan) for name in ("rtol", "atol"))
     if not max(rtol, atol) >= torch.finfo(dtype).eps / 4:
         raise Unsupported(f"the tolerances are below what {dtype} resolves")
-    max_step, budget = (_number(options, name, math.inf) for name in ("max_step", "max_num_steps"))
     control = StepControl(
-        rtol, atol, max_step, budget, _number(options, "first_step", 0.0), estimates_first_step=True
+        rtol=rtol,
+        atol=atol,
+        max_step=_number(options, "max_step", math.inf),
+        gives_up_early="max_num_steps" not in options,
+        budget=_number(options, "max_num_steps", float(MOST_STEPS)),
+        first_step=_number(options, "first_step", 0.0),
+        estimates_first_step=True,
     )
     _check_rest(options, ADAPTIVE_DEFAULTS)
-    return AdaptiveStepper(
-        make_segments(times.astype(np.float64)[:, None], NO_BREAKS, is_adjoint), PAIRS[method], control
+    segments = make_segments(
+        times.astype(np.float64)[:, None], NO_BREAKS, at_outputs=is_adjoint or times_move
     )
+    return AdaptiveStepper(segments, PAIRS[method], control)
 
 
 def _number(options: dict[str, Any], name: str, default: float) -> float:
@@ -111,7 +116,8 @@ def _fixed_grid(time_bytes: bytes, dtype: np.dtype, step_size: float, is_adjoint
     elif step_size:
         points = _points(times[0], times[-1], step_size)
     steps, sizes = len(points) - 1, np.diff(points).astype(np.float64)[:, None]
-    where = np.zeros(steps, np.int64), np.zeros((steps, 1)), np.ones((steps, 1))
+    intervals = np.zeros(steps, np.int64) if step_size else np.arange(steps)
+    where = intervals, np.zeros((steps, 1)), np.ones((steps, 1))
     grid = Grid(points.astype(np.float64)[:, None], sizes, np.empty(0), *where)
     return grid.with_outputs_at(times.astype(np.float64))
 

@@ -1,5 +1,6 @@
 """The rules for products, reductions and other functions of whole axes."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
@@ -14,6 +15,7 @@ from relode.compiler.graph import functions
 from relode.compiler.graph.graph import Value
 from relode.compiler.tracing.operands import Axes, Context, Operand
 from relode.compiler.tracing.rules.table import RULES, rule
+from relode.compiler.tracing.samples import check_entries
 
 
 @rule("linear")
@@ -59,6 +61,7 @@ def _einsum(c: Context, equation: str, *operands: Any) -> Any:
         for a, term in zip(arrays, terms, strict=True)
     ]
     summed = np.broadcast_shapes(*(a.shape[len(wanted) :] for a in spread))
+    check_entries(max(math.prod(a.shape[: len(wanted)] + summed) for a in spread))
     rows = [
         np.broadcast_to(a, a.shape[: len(wanted)] + summed).reshape(*a.shape[: len(wanted)], -1)
         for a in spread
@@ -144,11 +147,7 @@ def _cross(c: Context, a: Any, b: Any, dim: int | None = None) -> Any:
     return np.moveaxis(ids, -1, -1 if dim is None else dim)
 
 
-@rule("cumsum")
-def _cumsum(c: Context, x: Any, dim: int) -> Any:
-    return c.along(
-        lambda x: Value(x.graph, np.tril(np.repeat(x.slots[:, None], x.shape[1], 1))).sum(), x, dim
-    )
+rule("cumsum")(lambda c, x, dim: c.along(functions.cumulative_sum, x, dim))
 
 
 def _affine(c: Context, x: Any, weight: Any, bias: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from relode.compiler.graph import functions
 from relode.compiler.tracing.flow import Unrecordable
 from relode.compiler.tracing.operands import Context, Operand
-from relode.compiler.tracing.rules.table import LOGICAL, RULES, members, rule
+from relode.compiler.tracing.rules.table import RULES, members, rule
 
 MOVES = """view reshape flatten unflatten ravel squeeze unsqueeze expand broadcast_to repeat tile repeat_interleave
 transpose swapaxes permute movedim moveaxis t T mT narrow select split chunk tensor_split unbind flip roll diag
@@ -38,10 +38,12 @@ def _detached(c: Context, x: Operand) -> np.ndarray:
     return c.each(lambda value: value.apply("detach"), x)
 
 
-for _member in members(f"{MOVES} {JOINS}", (torch, Tensor)):
-    if not _member.__name__.endswith("_") or _member.__name__.endswith("__"):
-        RULES[_member] = partial(_moved, _member)
-        LOGICAL.add(_member)
+MOVING = {
+    member
+    for member in members(f"{MOVES} {JOINS}", (torch, Tensor))
+    if not member.__name__.endswith("_") or member.__name__.endswith("__")
+}
+RULES.update({member: partial(_moved, member) for member in MOVING})
 rule("expand_as", True)(lambda c, x, other: c.ids(x).expand(other.real.shape))
 rule("view_as reshape_as", True)(lambda c, x, other: c.ids(x).reshape(other.real.shape))
 rule("requires_grad_", True)(lambda c, x, requires_grad=True: c.ids(x) if requires_grad else None)
@@ -85,6 +87,8 @@ def _getitem(c: Context, x: Operand, index: Any) -> Any:
     rows = table.movedim(axis, -1).reshape(
         *table.shape[:axis], *[1] * indices.ndim, *table.shape[axis + 1 :], -1
     )
+    count = table.shape[axis]
+    c.require(lambda index: (index >= -count) * (index < count), indices)
     return c.samples.rows(
         lambda table, index: functions.look_up(table, index[:, 0]),
         rows.numpy(),
@@ -131,6 +135,7 @@ def _literal(function: Callable[..., Tensor], c: Context, *arguments: Any, **key
         return None if keywords else _detached(c, arguments[-1])
     like = [arguments[0].real] if isinstance(arguments[0], Operand) else []
     table = function(*like, *c.plain(arguments[len(like) :]), **keywords)
+    c.samples.graph.reserve(table.numel())
     return np.array([c.samples.number(number) for number in table.reshape(-1).tolist()]).reshape(table.shape)
 
 

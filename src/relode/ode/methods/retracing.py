@@ -1,0 +1,100 @@
+"""The adjoint's backward solve, checked against the stored states.
+
+It solves for y backward, which is unstable wherever the state has decayed, and then evaluates the field's Jacobian on
+a wrong path. Such a solve arrives far from the next stored state. It is then made again, with a state stored after
+every forward step. It stays the continuous adjoint, with the error of its own steps.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor, finfo
+
+from relode.errors import SolveError
+from relode.ode.methods import failures
+from relode.ode.methods.engine import Engine, Retracing, Solution
+from relode.ode.methods.grid import Grid, Knots
+
+# The errors of a few dozen steps add up to less than this many tolerances.
+MOST_TOLERANCES = 100
+# Fixed steps have no tolerance. By their order, this share of the state is more than sensible ones miss by.
+MOST_MISSED = {1: 0.3, 2: 0.1}
+MOST_MISSED_AT_HIGH_ORDER = 0.01
+# A miss of this share of the state, though every step's state is stored, leaves nothing of the gradient.
+HOPELESS = 0.1
+
+
+def adjoint_gradients(
+    engine: Engine, plan: Retracing, solution: Solution, cotangents: Tensor
+) -> list[Tensor]:
+    """`solution` holds the stored states."""
+    stored, stepper = solution.states, plan.stepper
+    tolerances = allowed_miss(
+        stepper.control and (stepper.control.rtol, stepper.control.atol), stepper.tableau.order
+    )
+    if stepper.control is None and len(stepper.grid) < len(stored):  # Every step starts from a stored state.
+        return engine.retrace(plan, stored, cotangents).gradients
+    with suppress(SolveError):  # as from a path that has gone astray
+        gradients, arrived = engine.retrace(plan, stored, cotangents)
+        if not has_missed(arrived, stored, *tolerances):
+            return gradients
+    plan, steps = _with_every_state(plan, solution.steps())
+    with engine.aside() as again:
+        stored = again.march(steps, solution.tableau, stored[0]).states
+    gradients, arrived = engine.retrace(plan, stored, cotangents)
+    if stepper.control and has_missed(arrived, stored, max(tolerances[0], HOPELESS), tolerances[1]):
+        raise astray()
+    return gradients
+
+
+def allowed_miss(tolerances: tuple[float, float] | None, order: int) -> tuple[float, float]:
+    """As a relative and an absolute tolerance, from those of the steps if they have any."""
+    if tolerances is None:
+        return MOST_MISSED.get(order, MOST_MISSED_AT_HIGH_ORDER), 0.0
+    return MOST_TOLERANCES * tolerances[0], MOST_TOLERANCES * tolerances[1]
+
+
+def has_missed(arrived: Tensor, stored: Tensor, rtol: float, atol: float) -> bool:
+    """Whether in any interval the root mean square of the miss is above atol + rtol·|y|.
+
+    An entry near zero is held to a hundredth of the largest, since the others' errors reach it.
+    """
+    rtol = max(rtol, MOST_TOLERANCES * 10 * finfo(stored.dtype).eps)
+    found, states = (failures.as_array(values).reshape(len(values), -1) for values in (arrived, stored))
+    if not states.size:
+        return False
+    sizes = np.abs(states)
+    sizes = np.maximum(sizes[:-1], sizes[1:])
+    allowed = rtol * np.maximum(sizes, sizes.max(axis=1, keepdims=True) / 100) + (
+        atol or finfo(stored.dtype).tiny
+    )
+    with np.errstate(over="ignore", invalid="ignore"):
+        ratios = (found - states[:-1]) / allowed
+        return not np.einsum("ij,ij->i", ratios, ratios).max() <= ratios.shape[1]
+
+
+def astray() -> SolveError:
+    return SolveError(
+        "The state cannot be retraced backward: it decays too fast, as a stiff one does, so the gradient would be "
+        "wrong. Backpropagate through the steps.",
+        "blow-up",
+    )
+
+
+def _with_every_state(plan: Retracing, steps: Grid) -> tuple[Retracing, Grid]:
+    """The new plan, and the forward `steps` with an output for each state that it stores."""
+    backward = plan.stepper
+    if backward.control is None and steps.points.shape[1] == 1:  # It keeps its own steps.
+        grid = backward.grid
+        finer = plan._replace(stepper=backward.over(grid), outputs=grid.outputs[plan.outputs])
+        return finer, steps.with_outputs_at(grid.points[:, 0])
+    # A stop is a step's number and a place in it, which as a complex number sorts in that order.
+    outputs = steps.outputs + 1j * (1 if steps.places is None else steps.places)
+    stops = np.union1d(np.arange(len(steps) + 1) + 1j, outputs)
+    numbers, places = stops.real.astype(np.int64), stops.imag.copy()
+    segments = steps.divided(Knots(numbers[1:] - 1, places[1:]))
+    finer = plan._replace(
+        stepper=backward.over(segments), outputs=np.searchsorted(stops, outputs[plan.outputs])
+    )
+    return finer, replace(steps, outputs=numbers, places=places)
