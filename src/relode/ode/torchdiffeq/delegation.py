@@ -114,18 +114,19 @@ class _Delegated:
         if (neighbour := rest.neighbour_of(states, states[-1], *_tolerances(method))) is None:
             return []
 
-        def starts(nudge: Nudge | None) -> list[float]:
+        def steps(nudge: Nudge | None) -> StandIn:
             tighter = method._replace(rtol=neighbour.rtol, atol=neighbour.atol)
             with self._aside(nudge) as field:
                 self._beside(field, tighter, states.new_tensor(neighbour.start), times)
-            return field.starts
+            return field
 
-        others = rest.neighbours_steps(starts)
-        ends = [
-            (np.append(each[1:], times[-1]) - times[0]) / span
-            for each in (self.stand_in.starts, others or [])
-        ]
-        return [*others[1:], times[-1]] if others and rest.are_too_long(*ends) else []
+        own, other = self.stand_in, rest.neighbours_steps(steps)
+        if other is None:
+            return []
+        ends = [(np.append(each.starts[1:], times[-1]) - times[0]) / span for each in (own, other)]
+        last_size = min(other.last_size, abs(span))
+        is_too_long = own.last_size > rest.LONGER_STEP * last_size or rest.are_too_long(*ends)
+        return [*other.starts[1:], times[-1]] if is_too_long else []
 
     def _check_fixed(self, states: Tensor, times: np.ndarray) -> None:
         method, options = self.call.forward, self.call.forward.options or {}

@@ -38,6 +38,7 @@ class StandIn:
         self.reads_time, self.is_first = False, not (is_traced() or torch.jit.is_tracing())
         self.random: Random | None = None  # after the first evaluation
         self.captured: Captured | None = None
+        self.last_size = 0.0  # of the last step, which may reach far past the last output
 
     def __call__(self, t: Tensor, y: Any) -> Any:
         if self.captured is not None:
@@ -61,6 +62,7 @@ class StandIn:
 
     def _accept(self, callback: Callable[..., None] | None, start: Tensor, state: Any, size: Tensor) -> None:
         self.starts.append(start.item())
+        self.last_size = abs(size.item())
         if callback:
             callback(start, state, size)
 
