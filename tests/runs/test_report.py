@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from relode.figures.sweeps import over_seeds
+from relode.figures.sweeps import Curves, learning_curves, over_seeds
 
 LOSSES = {("euler", 0): 4.0, ("euler", 1): 1.0, ("euler", 2): 7.0, ("rk4", 0): 2.0, ("rk4", 1): 3.0}
 
@@ -229,3 +229,15 @@ def test_names_stay_text_in_figures_the_terminal_the_page_and_csv(run, tmp_path)
     assert not [cell for cell in cells if cell.startswith("=")]
     assert "\x1b" not in predicted.out + predicted.err
     run(*shlex.split(report.out.partition("Repeat it with: relode")[2].splitlines()[0]))
+
+
+def test_a_legend_of_long_entries_stays_within_the_figure():
+    labels = [
+        f"solver=dopri5 gradient=checkpoint optimizer.lr=0.003 model.width=12{n} backend=torch"
+        for n in range(6)
+    ]
+    curve = dict.fromkeys(("steps", "seconds", "evaluations", "values"), np.arange(1.0, 4.0))
+    figure = learning_curves([Curves("", labels, {"loss": [[curve]] * 6})])
+    figure.draw_without_rendering()
+    box = figure.subfigs[0].legends[0].get_window_extent()
+    assert 0 <= box.x0 < box.x1 <= figure.bbox.x1 and box.y0 >= 0

@@ -1,10 +1,13 @@
 """A sweep's settings side by side: their scores, and their learning curves over seeds."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import EngFormatter
 
 from relode.figures.style import COLOURS, colour, legend, plain
@@ -12,6 +15,8 @@ from relode.figures.style import COLOURS, colour, legend, plain
 WIDTH = 10.5  # inches
 LINES = ("-", "--", ":")
 GRID_POINTS = 300
+LEGEND_POINTS = 10  # the size of its letters
+ENTRY_MARGIN = 5 * LEGEND_POINTS  # the points that an entry's line and gaps take beside its text
 LOG_RANGE = 30  # Positive values that span more than this factor get a logarithmic axis.
 AXES = {"steps": "steps", "seconds": "seconds of training", "evaluations": "evaluations of the field"}
 
@@ -63,7 +68,8 @@ def scores(tasks: Sequence[Scores]) -> Figure:
 
 def learning_curves(tasks: Sequence[Curves]) -> Figure:
     """A row of panels for each metric: the mean over seeds as a line, and their range as a band."""
-    heights = [0.6 + 2.6 * len(task.metrics) + 0.22 * -(-len(task.settings) // 2) for task in tasks]
+    lines = [math.ceil(len(task.settings) / _legend_columns(task.settings)) for task in tasks]
+    heights = [0.6 + 2.6 * len(task.metrics) + 0.22 * count for task, count in zip(tasks, lines, strict=True)]
     figure, parts = _stacked(heights)
     for part, task in zip(parts, tasks, strict=True):
         every = [curve for settings in task.metrics.values() for seeds in settings for curve in seeds]
@@ -84,7 +90,14 @@ def learning_curves(tasks: Sequence[Curves]) -> Figure:
             panel.set_xlabel(AXES[name])
             panel.ticklabel_format(axis="x", scilimits=(-3, 4), useMathText=True)
         labels = [plain(task.settings[index]) for index in handles]
-        part.legend(handles.values(), labels, loc="outside lower center", ncols=2, frameon=False)
+        part.legend(
+            handles.values(),
+            labels,
+            loc="outside lower center",
+            ncols=_legend_columns(task.settings),
+            fontsize=LEGEND_POINTS,
+            frameon=False,
+        )
         part.suptitle(plain(task.title), size=10)
     return figure
 
@@ -97,6 +110,13 @@ def over_seeds(curves: Sequence[Curve], axis: str) -> tuple[np.ndarray, np.ndarr
     if len(places) > GRID_POINTS:
         places = places[np.linspace(0, len(places) - 1, GRID_POINTS).round().astype(int)]
     return places, np.array([np.interp(places, curve[axis], curve["values"]) for curve in curves])
+
+
+def _legend_columns(labels: Sequence[str]) -> int:
+    """As many as the figure's width holds."""
+    font = FontProperties(size=LEGEND_POINTS)
+    widest = max(text_to_path.get_text_width_height_descent(label, font, ismath=False)[0] for label in labels)
+    return max(int(72 * WIDTH // (widest + ENTRY_MARGIN)), 1)
 
 
 def _draw_band(panel: Any, curves: Sequence[Curve], axis: str, index: int) -> Any:

@@ -10,22 +10,20 @@ from relode.cli.reporting.rows import Row
 from relode.cli.reporting.runs import Run
 from relode.cli.reporting.summary import Summary
 from relode.cli.terminal import printable
-from relode.errors import InputError
 from relode.figures import sweeps
-from relode.folder import CURVES, read_plain
 
 # More could not be read: rows in the chart of scores, rows as curves, metrics as curves, and tasks in one figure.
 MOST_SCORED, MOST_CURVES, MOST_METRICS, MOST_TASKS = 40, 12, 3, 12
-LONGEST_LABEL = 70
-LARGEST_CURVES = 2**26  # bytes, which a thousand keys with a thousand points each stay under
+LONGEST_LABEL = 70  # beside the chart of scores
+LONGEST_ENTRY = 110  # in a legend, which has the figure's whole width
 
 
 def scores_figure(parts: Sequence[Summary]) -> Figure | None:
     tasks = []
     for part in [part for part in parts if len(part.finished) > 1 and part.metric][:MOST_TASKS]:
         rows = part.ranked[:MOST_SCORED]
-        metrics = {printable(key): [row.values(key) for row in rows] for key in part.shown}
-        tasks.append(sweeps.Scores(_title(part, rows), _labels(part, rows), metrics))
+        metrics = {printable(key): [list(map(float, row.values(key))) for row in rows] for key in part.shown}
+        tasks.append(sweeps.Scores(_title(part, rows), _labels(part, rows, LONGEST_LABEL), metrics))
     return sweeps.scores(tasks) if tasks else None
 
 
@@ -42,7 +40,7 @@ def curves_figure(parts: Sequence[Summary]) -> Figure | None:
             for key in _drawn(part, logged)
         }
         if metrics and len(tasks) < MOST_TASKS:
-            tasks.append(sweeps.Curves(_title(part, rows), _labels(part, rows), metrics))
+            tasks.append(sweeps.Curves(_title(part, rows), _labels(part, rows, LONGEST_ENTRY), metrics))
     return sweeps.learning_curves(tasks) if tasks else None
 
 
@@ -56,8 +54,8 @@ def _drawn(summary: Summary, logged: list[str]) -> list[str]:
 def _curves(run: Run) -> dict[str, sweeps.Curve]:
     """The file may be a stranger's. Its run's scores stand without it."""
     curves = {}
-    with suppress(InputError, OSError, LookupError, TypeError, ValueError, OverflowError):
-        for key, columns in (read_plain(run.folder / CURVES, dict, LARGEST_CURVES) or {}).items():
+    with suppress(LookupError, TypeError, ValueError, OverflowError):
+        for key, columns in run.curves().items():
             table = np.array([columns[name] for name in (*sweeps.AXES, "values")], dtype=float)
             if table.ndim == 2 and table.size and np.isfinite(table[:-1]).all():
                 table = table[:, np.argsort(table[0], kind="stable")]
@@ -71,8 +69,8 @@ def _title(summary: Summary, rows: list[Row]) -> str:
     return _short(", ".join(filter(None, [summary.task, cut])), 2 * LONGEST_LABEL)
 
 
-def _labels(summary: Summary, rows: list[Row]) -> list[str]:
-    return [_short(summary.label(row), LONGEST_LABEL) for row in rows]
+def _labels(summary: Summary, rows: list[Row], longest: int) -> list[str]:
+    return [_short(summary.label(row), longest) for row in rows]
 
 
 def _short(text: str, longest: int) -> str:

@@ -68,6 +68,8 @@ def _number(row: Row, metric: str, is_bold: bool) -> str:
     parts = [re.sub(r"e\+?(-?)0*(\d+)", r" \\cdot 10^{\1\2}", text) for text in mean_and_spread(row, metric)]
     if not parts:
         return "--"
+    if isinstance(row.values(metric)[0], bool):
+        return parts[0]
     if is_bold:
         parts[0] = f"\\mathbf{{{parts[0]}}}"
     return "$" + r" \pm ".join(parts) + "$"

@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass
+from typing import Any
 
 from relode.cli.commands import shortened
 from relode.cli.reporting.runs import Run, is_number
@@ -22,7 +23,8 @@ class Row:
         return [run for run in self.runs if run.status == "finished"]
 
     def values(self, metric: str) -> list[float]:
-        return [run.metrics[metric] for run in self.finished if is_number(run.metrics.get(metric))]
+        found: list[Any] = [run.metrics.get(metric) for run in self.finished]
+        return [value for value in found if is_number(value) or isinstance(value, bool)]
 
     def mean(self, metric: str) -> float:
         return float(statistics.mean(self.values(metric) or [math.nan]))

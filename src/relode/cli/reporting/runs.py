@@ -10,7 +10,7 @@ from typing import Any
 
 from relode.cli.commands import REPORTING, key_of
 from relode.errors import InputError
-from relode.folder import CONFIG, METRICS, RESOLVED, read_overrides, read_plain
+from relode.folder import CONFIG, CURVES, METRICS, RESOLVED, read_overrides, read_plain
 from relode.keys import flattened
 
 # These change no result, or tell the runs of one row apart.
@@ -18,6 +18,7 @@ IMMATERIAL = ("seed", "trainer.enable_progress_bar", *REPORTING)
 FOLLOWING = {"gradient.solver": "solver"} | {
     f"gradient.{key}": f"solver.{key}" for key in ("steps", "rtol", "atol")
 }
+LARGEST_CURVES = 2**26  # bytes, which a thousand keys with a thousand points each stay under
 
 
 @dataclass
@@ -61,6 +62,21 @@ class Run:
             if key in used and key not in self.configured and used[key] == used.get(forward):
                 del used[key]
         return used
+
+    def curves(self) -> dict[str, Any]:
+        """Unchecked, and none if the file is damaged: its scores stand without it."""
+        with suppress(InputError, OSError):
+            return read_plain(self.folder / CURVES, dict, LARGEST_CURVES) or {}
+        return {}
+
+    def add_last_values(self, keys: list[str]) -> None:
+        """To its metrics, of the `keys` that it has only as curves."""
+        if lacking := [key for key in keys if key not in self.metrics]:
+            curves = self.curves()
+            for key in lacking:
+                with suppress(LookupError, TypeError):
+                    if is_number(last := curves[key]["values"][-1]):
+                        self.metrics[key] = last
 
 
 def is_number(value: object) -> bool:

@@ -28,20 +28,32 @@ class Summary:
         self.planned = max(len(runs), sweep["jobs"] if isinstance(sweep.get("jobs"), int) else 0)
         self.finished = [run for run in runs if run.status == "finished"]
         self.unfinished = [run for run in runs if run.status != "finished"]
+        ranking = asked.after(sweep)
+        named = [key for key in [ranking.metric, *(ranking.columns or ())] if key]
+        for run in self.finished:
+            run.add_last_values([key for key in named if not self._is_setting(key)])
+        # A named verdict counts as the share of seeds for which it holds.
+        verdicts = [
+            key for key in named if any(isinstance(run.metrics.get(key), bool) for run in self.finished)
+        ]
         self.numbers = list(
-            {key: 0 for run in self.finished for key, x in run.metrics.items() if is_number(x)}
+            {
+                key: 0
+                for run in self.finished
+                for key, x in run.metrics.items()
+                if is_number(x) or key in verdicts
+            }
         )
         self.rows, self.typed = as_rows(runs), typed_keys(runs)
         if not task and self.finished:
             self._check(asked)
-        ranking = asked.after(sweep)
         self.metric = self._first([ranking.metric, *DECISIVE])
         # A mode is that of the metric beside which it was given.
         mode = ranking.metric_mode if ranking.metric in (None, self.metric) else None
         self.is_maximised = is_maximised(self.metric or "", mode)
         self.shown = self._shown(ranking.columns)
-        named = [key for key in ranking.columns or () if key not in self.numbers and self._is_setting(key)]
-        self.varied = list(dict.fromkeys([*self.typed, *differing_keys(self.rows, self.typed), *named]))
+        settings = [key for key in ranking.columns or () if key not in self.numbers and self._is_setting(key)]
+        self.varied = list(dict.fromkeys([*self.typed, *differing_keys(self.rows, self.typed), *settings]))
         self.notes = self._notes(ranking)
         # A search has ranked its trials already, whatever it varied.
         tasks = {} if task or sweep.get("direction") else by_task(runs)
@@ -114,6 +126,9 @@ class Summary:
         typed = run.settings
         return " ".join(f"{key}={shortened(typed[key])}" for key in (*self.typed, "seed") if key in typed)
 
+    def missing(self, key: str) -> str:
+        return f"These runs have no metric '{key}'. {suggest(key, self.numbers)}"
+
     def _first(self, keys: Iterable[str | None]) -> str | None:
         return next((key for key in keys if key in self.numbers), None)
 
@@ -123,7 +138,7 @@ class Summary:
     def _check(self, asked: Ranking) -> None:
         for key in [asked.metric, *(key for key in asked.columns or () if not self._is_setting(key))]:
             if key and key not in self.numbers:
-                raise InputError(f"These runs have no metric '{key}'. {suggest(key, self.numbers)}")
+                raise InputError(self.missing(key))
 
     def _shown(self, columns: list[str] | None) -> list[str]:
         """The metrics of the table. The one that ranks is always among them."""
@@ -141,7 +156,7 @@ class Summary:
         notes, named = [], ranking.metric
         for key in [named, *(ranking.columns or ())] if self.finished else []:
             if key and key not in self.numbers and not self._is_setting(key):
-                notes.append(f"These runs have no metric '{key}'.")
+                notes.append(self.missing(key))
         if self.metric is None and len(self.finished) > 1:
             notes.append(
                 "No row is called the best. Name what to go by with metric=KEY, and metric_mode=min or max."
@@ -160,6 +175,10 @@ def mean_and_spread(row: Row, metric: str) -> list[str]:
     mean, spread = row.mean(metric), row.spread(metric)
     if math.isnan(mean):
         return []
+    if all(isinstance(value, bool) for value in row.values(metric)):
+        return [
+            {0.0: "false", 1.0: "true"}.get(mean, f"{sum(row.values(metric))} of {len(row.values(metric))}")
+        ]
     is_count = abs(mean) >= 1000 and all(isinstance(value, int) for value in row.values(metric))
     texts = [f"{mean:.0f}", f"{spread:.0f}"] if is_count else [f"{mean:.4g}", f"{spread:.2g}"]
     return texts[:1] if math.isnan(spread) else texts

@@ -76,14 +76,13 @@ class Plan:
         return [*(override for override in kept if key_of(override) != "optimizer"), f"optimizer={optimizer}"]
 
     def grid(self, jobs: Iterable[Sequence[str]]) -> list[list[str]]:
-        """Jobs that differed only in a key that they do not use are one."""
+        """Jobs that the plan has made the same are one. A value that was typed twice is a repetition."""
         planned: list[list[str]] = []
-        seen: set[frozenset[str]] = set()
+        first_typed: dict[frozenset[str], list[str]] = {}
         for overrides in jobs:
             job = self.job(overrides)
-            if job == list(overrides) or frozenset(job) not in seen:
+            if first_typed.setdefault(frozenset(job), list(overrides)) == list(overrides):
                 planned.append(job)
-            seen.add(frozenset(job))
         return planned
 
     def notes(self) -> list[str]:

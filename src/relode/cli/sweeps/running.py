@@ -95,7 +95,7 @@ def sweep(flags: Namespace) -> int:
             raise RelodeError(
                 f"The launcher lost a job: {cause}. Go on with: {command(again, trust_for_checkpoints())}"
             ) from None
-    return _conclude(folder, is_search)
+    return _conclude(folder, is_search, metric=ranking.metric)
 
 
 def _job(config: DictConfig, composer: Composer, overrides: list[str], at_once: int) -> Job:
@@ -151,10 +151,12 @@ def _safe_path() -> Iterator[None]:
             del os.environ["PYTHONSAFEPATH"]
 
 
-def _conclude(folder: Path, is_search: bool) -> int:
+def _conclude(folder: Path, is_search: bool, metric: str | None) -> int:
     summary = Summary(folder, find_runs(folder))
     show_summary(summary)
     print(f"For figures and CSV files: {command(['action=report', f'run={quoted(folder)}'])}", flush=True)
+    if metric and summary.finished and metric not in summary.numbers:
+        raise InputError(f"{summary.missing(metric)} The runs are kept: name the metric to action=report.")
     # To a search a failed job is only a bad trial.
     if summary.finished if is_search else len(summary.finished) == summary.planned:
         return 0
