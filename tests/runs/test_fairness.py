@@ -141,3 +141,25 @@ def test_a_jobs_peak_memory_is_its_own(run):
     large, small = (job["peak_memory_mb"] for job in each(sweep.folder, "metrics.json"))
     kept = 2 * 2000 * 2000 * 3 * 8 / 1e6  # a state and an activation for each step and point
     assert large - small > kept / 2
+
+
+def test_a_job_that_auto_turns_into_another_runs_once(run):
+    result = run("-m", *CUBIC, "optimizer=auto,adam,lbfgs", "solver=rk4", "gradient=direct,adjoint")
+    assert "4 runs: 4 finished" in result.out and "±" not in result.out
+
+
+def test_a_mistyped_metric_fails_a_grid(command):
+    result = command("-m", *CUBIC, "seed=0,1", "metric=val/rmes")
+    assert result.code == 1 and "Did you mean 'val/rmse'?" in result.err
+
+
+@pytest.mark.parametrize("steps", [5, 30])
+def test_stages_that_are_left_out_leave_their_steps_to_the_last(run, table, steps):
+    result = run(*table, f"trainer.max_steps={steps}")
+    assert result.metrics["steps"] == steps and ("without a step" in result.out) == (steps == 5)
+
+
+def test_typed_equations_record_the_solver_that_they_used(run, series):
+    Path("turn.ode").write_text("x' = -w*y\ny' = w*x\nw = 1\n")
+    folder = run(*series, "field=equations", "field.path=turn.ode", "trainer.max_steps=1").folder
+    assert yaml.safe_load((folder / "resolved.yaml").read_text())["solver"]["kind"] == "dopri5"

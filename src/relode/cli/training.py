@@ -76,7 +76,7 @@ def make_training(
     module = TaskModule(task, sequence, settings.stored())
 
     def used() -> Flat:
-        scored = {key: module.results[key] for key in ["backend"] if key in module.results}
+        scored = {key: module.results[key] for key in ("backend", "solver") if key in module.results}
         return task.settings() | sequence.settings() | scored
 
     logbook = make_logbook(

@@ -28,7 +28,7 @@ class Problem(Protocol):
     """
 
     training: TrainingOptions
-    stage_count: int  # at most
+    stage_count: int  # at most, and exact by the last stage, which gets what is left of `max_steps`
     notes: list[str]  # sentences for the user
 
     @property
@@ -150,9 +150,19 @@ class StageSequence:
     def _begin(self, stage: Stage | None) -> None:
         if stage is None:
             self.run, self._ended = None, working_seconds()
+            self._note_idle_stages()
             return
         self.run = StageRun(stage, self.options, *self._allow(stage))
         self.optimizer = optimizer_settings(stage.optimizer, self.options.optimizer, self.run.lr)
+
+    def _note_idle_stages(self) -> None:
+        most, count = self.options.max_steps, len(self.finished)
+        idle = sum(not entry["outcome"]["steps"] for entry in self.finished)
+        if most and idle and self.step >= most:
+            self.problem.notes.append(
+                f"trainer.max_steps={most} left {idle} of the {count} stages without a step, so what they chose "
+                "or scored means nothing."
+            )
 
     def _allow(self, stage: Stage) -> tuple[int, int]:
         """The most and the least steps of the stage that comes next."""

@@ -165,7 +165,7 @@ class EquationFitter:
         used: Flat = {"data.outputs": model.outputs, "data.residuals": "scaled"}
         if model.facts.inputs:
             used |= {"data.inputs": model.facts.inputs, "data.hold": model.hold}
-        # `solver=auto` stays: it is a method of its own here, which turns implicit where a record is stiff.
+        # Which method `solver=auto` takes is known only at the estimates, and so is among the scores.
         return used | ({"solver.budget": int(method.budget)} if "rtol" in model.solver else {})
 
     def report(self) -> Report:
