@@ -24,7 +24,8 @@ RUN_FILES = (
     *("error_by_depth.csv", "trained_by_start.csv"),
     *(SWEEP, "multirun.yaml", "study.db", "optimization_results.yaml"),
 )
-RUN_FOLDERS = ("figures", "tensorboard", "csv", "checkpoints")
+FINISHED_COPY = "before_resuming"
+RUN_FOLDERS = ("figures", "tensorboard", "csv", "checkpoints", FINISHED_COPY)
 LARGEST_TEXT = 2**22  # bytes, hundreds of times what a config or the metrics take
 
 

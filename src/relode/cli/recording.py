@@ -1,5 +1,6 @@
 """A run's record: whatever happens, metrics.json says how it ended."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,12 +9,13 @@ from typing import Any
 
 from relode.cli.commands import command, quoted
 from relode.cli.config.settings import Settings
+from relode.cli.earlier import EarlierRun
 from relode.cli.explaining import explained
 from relode.cli.migration import FINISHED, finished_metrics
 from relode.cli.process import own_torch_state
-from relode.errors import InputError, RelodeError
-from relode.folder import CONFIG, LAST, METRICS, OVERRIDES, locked, write_metrics, write_yaml
-from relode.storage import write_bytes
+from relode.cli.terminal import printable
+from relode.errors import RelodeError
+from relode.folder import CONFIG, OVERRIDES, locked, write_metrics, write_yaml
 from relode.targets import risk
 from relode.training.signals import Interrupted, Signals
 
@@ -42,9 +44,7 @@ class RunRecord:
                 metrics |= finished
                 self.notes = [FINISHED]
                 return
-            saved = _identity(folder / LAST)
-            earlier = [folder / name for name in (CONFIG, OVERRIDES, METRICS) if saved]
-            kept = {path: path.read_bytes() for path in earlier if path.exists()}
+            earlier = EarlierRun(folder)
             try:
                 metrics["status"] = "interrupted"
                 write_yaml(folder / OVERRIDES, self.overrides)
@@ -55,6 +55,7 @@ class RunRecord:
                 signals.waiting = True
                 write_metrics(folder, metrics | {"status": "finished"})
                 metrics["status"] = "finished"
+                earlier.drop_copy()
             except BaseException as error:
                 signals.waiting = True
                 if signals.received is not None or isinstance(error, KeyboardInterrupt):
@@ -62,17 +63,16 @@ class RunRecord:
                     raise Interrupted(signals.received or 2, _remedy(settings, folder)) from None
                 metrics |= {"status": "failed", "error": explained(error), "steps": metrics.get("steps", 0)}
                 with suppress(RelodeError):  # the first error is the one to report
-                    if kept and isinstance(error, InputError) and _identity(folder / LAST) == saved:
-                        # A resumption that was refused leaves the run as it was.
-                        for path, content in kept.items():
-                            write_bytes(path, content)
-                    else:
-                        write_metrics(folder, metrics)
+                    if not earlier.restore(error):
+                        self._write_failure(earlier)
                 raise
 
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+    def _write_failure(self, earlier: EarlierRun) -> None:
+        if earlier.has_copy:
+            note = f"The run as it had finished before is in {earlier.copy}."
+            self.metrics["error"] += f" {note}"
+            print(printable(note), file=sys.stderr)
+        write_metrics(self.folder, self.metrics)
 
 
 def _remedy(settings: Settings, folder: Path) -> str:
