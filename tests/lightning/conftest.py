@@ -10,6 +10,11 @@ OWN = {
     "optimizer/adamw.yaml": "_target_: torch.optim.AdamW\nlr: 0.03\n"
     "scheduler:\n  _target_: torch.optim.lr_scheduler.StepLR\n  step_size: 2\n  gamma: 0.5\n",
     **{f"model/{name.lower()}.yaml": f"_target_: modules.{name}\n" for name in MODULES},
+    **{
+        f"model/{name.lower()}.yaml": f"_target_: staged.{name}\n"
+        for name in ("Late", "Annealed", "Manual", "Single")
+    },
+    **{f"data/{name.lower()}.yaml": f"_target_: staged.{name}\n" for name in ("Parts", "Endless")},
     "data/decays.yaml": "_target_: modules.Decays\n",
     "logger/notebook.yaml": "_target_: mine.Notebook\n",
     "callbacks/spy.yaml": "_target_: mine.Spy\n",

@@ -44,7 +44,7 @@ def test_it_ends_where_lightning_alone_does(run, modules):
 
 
 def test_by_default_it_takes_two_thousand_steps(run, monkeypatch):
-    monkeypatch.setattr("relode.training.plain.hooks.LEAST_STEPS", 50)
+    monkeypatch.setattr("relode.training.plain.optimizers.LEAST_STEPS", 50)
     assert run(OWN, "model=line", "+model.batch_size=6").metrics["steps"] == 50
     assert run(OWN, "model=line", "+model.batch_size=2").metrics["steps"] == 60
 

@@ -119,7 +119,7 @@ def test_what_a_callback_logs_is_a_metric_that_ranks(run):
     arguments = ["data.points=32", "solver.steps=2", "+callbacks.own._target_=mine.Counting"]
     sweep = run("-m", *arguments, "trainer.max_steps=1,3,2", "metric=val/mine", "metric_mode=max")
     assert "Run 1 is the best, with the highest val/mine: 13" in sweep.out
-    assert run(*arguments, "trainer.max_steps=1").metrics["told"] == 2.5
+    assert run(*arguments, "trainer.max_steps=1").metrics["test/told"] == 2.5
 
 
 @pytest.mark.parametrize("model", ["model=mine", "+model._target_=mine.Centred"])

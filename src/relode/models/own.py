@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from relode.errors import InputError
 from relode.models.base import Model
 from relode.ode.integrator import Integrator
 from relode.targets import build
@@ -33,7 +35,30 @@ class SelfTraining(Model):
         return {"network": self.layout, "solver": self.integrator and self.integrator.spec}
 
     def load_checkpoint(self, content: dict[str, Any], dtype: torch.dtype) -> None:
-        """With the hooks of Lightning's `load_from_checkpoint`."""
-        self.network.configure_model()
-        self.network.to(dtype).on_load_checkpoint(content)
-        self.network.load_state_dict(content["state_dict"], strict=self.network.strict_loading)
+        """With the hooks of Lightning's `load_from_checkpoint`, after `setup` if layers are missing.
+
+        That is not called otherwise, since it may read data that are no longer there.
+        """
+        network, state, failure = self.network, content["state_dict"], None
+        if not _fits(network, state):
+            try:
+                network.setup(stage="fit")
+            except Exception as error:  # It matters only if configure_model does not build them either.
+                failure = " ".join(str(error).split())[:200].rstrip(".")
+        network.configure_model()
+        network.to(dtype).on_load_checkpoint(content)
+        if failure and network.strict_loading and not _fits(network, content["state_dict"]):
+            raise InputError(
+                f"{type(network).__name__} builds layers in a setup that fails outside a run: {failure}. Give "
+                "its constructor the sizes that they need."
+            )
+        network.load_state_dict(content["state_dict"], strict=network.strict_loading)
+
+
+def _fits(network: nn.Module, state: dict[str, Any]) -> bool:
+    own = network.state_dict()
+    return own.keys() == state.keys() and all(
+        is_lazy(value) or value.shape == state[name].shape
+        for name, value in own.items()
+        if isinstance(value, torch.Tensor)
+    )

@@ -1,10 +1,11 @@
 """Whether a model's score survives a much finer solver."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
-from relode.errors import SolveError
+from relode.errors import SolveError, enumerated
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import Adaptive
 
@@ -13,12 +14,18 @@ Metrics = dict[str, Any]
 MOST_SHARE_LOST, MOST_ERROR_GAINED = 0.01, 0.25
 # Of a score whose meaning is unknown. A likelihood has no natural zero, so this errs on the side of a warning.
 MOST_CHANGE = 0.1
+# A user's key with one of these words tells what a solve took, which a finer solver is bound to change.
+COSTS = {"nfe", "nfes", "evaluations", "steps", "seconds", "time", "memory"}
 
 
 def refined(
-    integrator: Integrator, metrics: Metrics, score: Callable[[], Metrics], key: str, floor: float | None
+    integrator: Integrator,
+    metrics: Metrics,
+    score: Callable[[], Metrics],
+    keys: list[str],
+    floor: float | None,
 ) -> Metrics:
-    """`metrics`, and `score()` under the finer solver, with a warning if they disagree on `key`.
+    """`metrics`, and `score()` under the finer solver, with a warning if they disagree on any of the `keys`.
 
     An error that grows by less than `floor` does not count. None is for a user's score, which may be better
     either way.
@@ -29,18 +36,29 @@ def refined(
     except SolveError as error:
         warning = f"Under a much finer solver the model fails, so it depends on its coarse steps. {error}"
         return metrics | {"refined/agrees": False, "refined/warning": warning}
-    before, after = metrics[key], finer[key]
+    changes = [
+        f"{key} goes from {metrics[key]:.4g} to {finer[key]:.4g}"
+        for key in keys
+        if key in finer
+        and (not math.isfinite(finer[key]) or _has_moved(key, metrics[key], finer[key], floor))
+    ]
     metrics = metrics | {f"refined/{name}": value for name, value in finer.items()}
-    metrics["refined/agrees"] = math.isfinite(after) and not _has_moved(key, before, after, floor)
-    if not metrics["refined/agrees"]:
+    metrics["refined/agrees"] = not changes
+    if changes:
         is_adaptive = isinstance(integrator.solver, Adaptive)
         remedy = "tighter tolerances" if is_adaptive else "more solver.steps, or solver=rk4"
         metrics["refined/warning"] = (
-            f"Under a much finer solver {key} goes from {before:.4g} to {after:.4g}: the model has overfitted "
+            f"Under a much finer solver {enumerated(changes)}: the model has overfitted "
             f"its discretisation. Its predictions use the solver it was trained with, so they stand, but its field "
             f"is no law. For a true ODE, train with {remedy}."
         )
     return metrics
+
+
+def is_a_cost(key: str) -> bool:
+    """By its last word, so that `time/loss` is still a score."""
+    words = re.findall("[a-z]+", re.sub(r"/dataloader_idx_\d+$", "", key).lower())
+    return not COSTS.isdisjoint(words[-1:])
 
 
 def _has_moved(key: str, before: float, after: float, floor: float | None) -> bool:

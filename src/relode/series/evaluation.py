@@ -76,7 +76,9 @@ class Evaluation:
         key, metrics = "test/rmse" if self.forecasts else "train/rmse", self._scores()
         if key in metrics:
             floor = NEGLIGIBLE * rms(self.scales)
-            metrics = refined(self.model.integrator, metrics, lambda: self._finer(key), key, floor)
+            metrics = refined(
+                self.model.integrator, metrics, score=lambda: self._finer(key), keys=[key], floor=floor
+            )
         plain, mean = self.spec.plain(self.spec.scale), np.nanmean(self.targets["train"] / self.scales, 0)
         for part, tracks in self.tracks.items():
             candidates = {"constant": mean * self.scales}

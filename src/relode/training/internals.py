@@ -83,6 +83,16 @@ def set_min_steps(trainer: Trainer, steps: int | None) -> None:
     trainer.fit_loop.epoch_loop.min_steps = steps
 
 
+def set_max_steps(trainer: Trainer, steps: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = steps
+
+
+def training_batches(trainer: Trainer) -> float:
+    """Of an epoch, even before the optimisers are made. Infinite if the loader does not tell."""
+    trainer.fit_loop.setup_data()
+    return trainer.num_training_batches
+
+
 def set_max_epochs(trainer: Trainer, epochs: int) -> None:
     trainer.fit_loop.max_epochs = epochs
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,18 +20,20 @@ from relode.storage import write_bytes
 from relode.training.loggers import TensorBoardLogger
 
 MOST_POINTS = 1000  # of a curve, which is more than a figure shows. A longer one loses every other point.
+AXES = ("step", "epoch")
 # These are axes, or describe one step and not the run.
 NO_RESULTS = (
-    *("step", "epoch", "step/stage", "step/gradient_error"),
+    *(*AXES, "step/stage", "step/gradient_error"),
     *("step/forward_evaluations", "step/backward_evaluations"),
 )
 
 
 class Spent(NamedTuple):
-    """By training so far."""
+    """By training so far. The `steps` are given where the loggers' axis may count something else."""
 
     seconds: float
     evaluations: int
+    steps: int | None = None
 
 
 class Logbook(Callback):
@@ -58,8 +61,10 @@ class Logbook(Callback):
         self.curves: dict[str, list[list[float]]] = {key: x.tolist() for key, x in saved["curves"].items()}
         self.peaks: dict[str, float] = dict(saved["peaks"])  # of memory, by the key of the metric
         self._memory: PeakMemory | None = None
-        if loggers:
-            self._listen(loggers[0])
+        self._is_testing, self._test_keys = False, dict[str, str]()
+        self._own_keys: Collection[str] = ()
+        for logger in loggers:
+            self._listen(logger, keeps=logger is loggers[0])
 
     def state(self) -> dict[str, Any]:
         self._read_peaks()
@@ -83,7 +88,30 @@ class Logbook(Callback):
 
     def collect(self, trainer: Trainer) -> None:
         """Loggers get only some steps, and not what is logged for callbacks alone."""
-        self.latest |= _numbers(trainer.callback_metrics)
+        self.latest |= _numbers(self._named(trainer.callback_metrics))
+
+    @contextmanager
+    def testing(self, own_keys: Collection[str] = ()) -> Iterator[None]:
+        """What is logged meanwhile is named `as_tested`, for the loggers too, except for relode's `own_keys`."""
+        self._is_testing, self._own_keys = True, own_keys
+        try:
+            yield
+        finally:
+            self._is_testing = False
+
+    def as_tested(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """With `test/` before each key that does not say so itself, or that has been logged before the test.
+
+        So no test score takes the place of a validation score, or ranks runs under another name.
+        """
+        names = self._test_keys
+        new = [key for key in metrics if key not in (*names, *AXES, *self._own_keys)]
+        for key in sorted(new, key=_names_the_test, reverse=True):
+            name = key
+            while not _names_the_test(name) or name in self.latest or name in names.values():
+                name = f"test/{name}"
+            names[key] = name
+        return {names.get(key, key): value for key, value in metrics.items()}
 
     def add_results(self, metrics: dict[str, Any], left_out: Collection[str] = ()) -> list[str]:
         """Put the last value of each key into the `metrics`, and return notes on those whose keys were taken."""
@@ -121,12 +149,18 @@ class Logbook(Callback):
             columns = {key: _columns(points) for key, points in self.curves.items()}
             write_bytes(self.folder / CURVES, json.dumps(columns).encode())
 
-    def _listen(self, logger: Logger) -> None:
+    def _named(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.as_tested(metrics) if self._is_testing else metrics
+
+    def _listen(self, logger: Logger, keeps: bool) -> None:
         """This also hears what a module gives to `self.logger` itself."""
         log_metrics = logger.log_metrics
 
-        def heard(metrics: Mapping[str, Any], step: int | None = None) -> None:
-            log_metrics(metrics, step)  # type: ignore[arg-type]
+        def heard(metrics: Mapping[str, Any], step: int | None = None, **more: Any) -> None:
+            metrics = self._named(metrics)
+            log_metrics(metrics, step, **more)  # type: ignore[arg-type]
+            if not keeps:
+                return
             self.latest |= (numbers := _numbers(metrics))
             if self.is_training and step is not None:
                 self._extend_curves(numbers, step)
@@ -134,8 +168,9 @@ class Logbook(Callback):
         logger.log_metrics = heard  # type: ignore[method-assign]
 
     def _extend_curves(self, numbers: dict[str, float], step: int) -> None:
-        seconds, evaluations = self.spent()
-        for key in (key for key in numbers if key not in ("step", "epoch")):
+        seconds, evaluations, steps = self.spent()
+        step = step if steps is None else max(steps - 1, 0)  # Lightning numbers the steps from 0.
+        for key in (key for key in numbers if key not in AXES):
             points = self.curves.setdefault(key, [])
             if len(points) >= MOST_POINTS:
                 del points[1::2]
@@ -158,6 +193,11 @@ class Logbook(Callback):
         if "peak_gpu_memory_mb" in self.peaks:
             found["peak_gpu_memory_mb"] = torch.cuda.max_memory_allocated() / 1e6
         self.peaks |= {key: max(x, self.peaks.get(key, 0.0)) for key, x in found.items() if x is not None}
+
+
+def _names_the_test(key: str) -> bool:
+    """Unlike "latest"."""
+    return re.search("(?<![a-z])test", key) is not None
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

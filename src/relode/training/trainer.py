@@ -90,7 +90,7 @@ class Training:
         """Score the model, and draw it."""
         task = self.module.task
         batches = task.batches("test") if self.options.limit_test_batches != 0 else []
-        with quietly():
+        with quietly(), self.logbook.testing(own_keys=self.module.own_keys):
             trainer = self._single or self._trainer([*self.callbacks, StageSwitch(self.options, [])], None)
             if batches != [] and task.datamodule:
                 trainer.test(self.module, datamodule=task.datamodule, verbose=False)
@@ -99,7 +99,7 @@ class Training:
                     trainer.limit_test_batches = 1
                 trainer.datamodule = None  # type: ignore[attr-defined]
                 trainer.test(self.module, Batches.of(batches or [()]), verbose=False)
-        self.logbook.collect(trainer)
+            self.logbook.collect(trainer)
 
     def _trainer(self, callbacks: list[Callback], ranks: DataParallel | None, **defaults: Any) -> Trainer:
         """`StageSwitch`, which is a Checkpoint, keeps Lightning's own away."""

@@ -42,6 +42,11 @@ class Finding(NamedTuple):
     taylor: Taylor
     modes: dict[str, dict[str, Any]]
 
+    @property
+    def is_through_a_solve(self) -> bool:
+        """Whether its gradient is, which alone lets the modes differ."""
+        return any(row["backward_evaluations"] for row in self.modes.values())
+
 
 def gradcheck(settings: Settings, record: RunRecord) -> list[str]:
     folder, metrics, mode = record.folder, record.metrics, settings.gradient.kind
@@ -107,14 +112,27 @@ def _test_module(settings: Settings, stored: Model | None) -> tuple[Finding, Fla
             flat = FlatLoss(loss, setup.model.integrator)
             findings.append(_test(flat, flat, settings, notes))
             assign(flat.weights, flat.start)
+    # The errors of those that pass are round-off, so among them a loss that depends on a solve says most.
     worst = max(
-        findings, key=lambda x: (not x.metrics["gradcheck/passed"], x.metrics["gradcheck/relative_error"])
+        findings,
+        key=lambda x: (
+            not x.metrics["gradcheck/passed"],
+            x.is_through_a_solve,
+            x.metrics["gradcheck/relative_error"],
+        ),
     )
     if len(findings) > 1:
         notes.append(
             f"Each of the step's {len(findings)} losses was tested over its own optimiser's weights. The figures are "
-            f"those of the worst, number {findings.index(worst) + 1}."
+            f"those of number {findings.index(worst) + 1}."
         )
+    solved = next((finding for finding in findings if finding.is_through_a_solve), None)
+    if solved and not worst.is_through_a_solve:
+        notes.append(
+            f"The gradient modes are compared on number {findings.index(solved) + 1}, whose gradient passes "
+            "through a solve."
+        )
+        worst = worst._replace(modes=solved.modes)
     used = integrator_settings(setup.model.integrator) if setup.model.integrator else {}
     return worst, used | setup.data_settings(), notes
 

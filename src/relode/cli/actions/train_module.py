@@ -53,7 +53,7 @@ def train_module(settings: Settings, record: RunRecord, saved: dict[str, Any]) -
         metrics |= (
             {"data/hash": resuming.data_hash, "fit_seconds": costs["fit_seconds"]} | logbook.peaks | costs
         )
-        refined = fit.score(logbook, settings.metric)
+        refined = fit.score(logbook)
         notes = logbook.add_results(metrics)
         metrics |= refined
         added = {key: x for key, x in (costs | logbook.peaks | refined).items() if isinstance(x, float)}

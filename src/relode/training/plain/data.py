@@ -1,19 +1,17 @@
 """The batches of a built-in data set for a user's LightningModule, and how a resumed run knows a user's data."""
 
 import math
-from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule, Trainer
-from pytorch_lightning.utilities.combined_loader import CombinedLoader
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from relode.data.samples import Samples, digest
 from relode.data.sets import DataSet
-from relode.training.lightning import seed_all
+from relode.training.fingerprints import fingerprints, indexed_sets
 from relode.training.snapshot import random_state, set_random_state
 
 HASHED_SAMPLES = 64  # of a user's data set, since each may have to be read from a disk
@@ -54,38 +52,11 @@ class BuiltInData(LightningDataModule):
 def training_data_hash(trainer: Trainer) -> str:
     """Of the training sets' lengths, and of samples from all over those that give the same samples twice."""
     arrays, random = [], random_state()
-    for loader in CombinedLoader(trainer.train_dataloader).flattened:
-        samples = getattr(loader, "dataset", loader)
-        if isinstance(samples, IterableDataset) or not (
-            isinstance(samples, Sized) and hasattr(samples, "__getitem__")
-        ):
-            continue
-        first, second = (digest(_spread_samples(samples)) for _ in range(2))
+    for samples in indexed_sets(trainer.train_dataloader):
+        first, second = ("".join(fingerprints(samples, most=HASHED_SAMPLES)) for _ in range(2))
         arrays += [
             np.array([len(samples)]),
             np.frombuffer(first.encode() if first == second else b"-", np.uint8),
         ]
     set_random_state(random)
     return digest(arrays)
-
-
-def _spread_samples(samples: Any) -> Iterator[np.ndarray]:
-    seed_all(0)
-    for index in np.unique(np.linspace(0, len(samples) - 1, min(HASHED_SAMPLES, len(samples)), dtype=int)):
-        try:
-            sample = samples[int(index)]
-        except (LookupError, TypeError):  # Its sampler gives it keys of another kind.
-            return
-        yield from _numbers_in(sample)
-
-
-def _numbers_in(sample: Any) -> Iterator[np.ndarray]:
-    if isinstance(sample, Mapping | list | tuple):
-        for part in sample.values() if isinstance(sample, Mapping) else sample:
-            yield from _numbers_in(part)
-    elif isinstance(sample, Tensor) and sample.layout is torch.strided:
-        yield sample.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
-    elif (
-        isinstance(sample, np.ndarray | np.number | int | float) and np.asarray(sample).dtype.kind in "biufc"
-    ):
-        yield np.asarray(sample)

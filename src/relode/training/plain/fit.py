@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from relode.folder import LAST
 from relode.keys import Flat
 from relode.models.integrators import integrator_settings
 from relode.models.own import SelfTraining
-from relode.models.refinement import Metrics, refined
+from relode.models.refinement import Metrics, is_a_cost, refined
 from relode.optim.options import LEAST_EPOCHS, TrainingOptions
 from relode.optim.sequence import derived_seed
 from relode.optim.stage_run import DivergenceError
@@ -29,10 +29,13 @@ from relode.training.callbacks.display import ModuleProgress
 from relode.training.lightning import KeepSigterm, make_trainer, quietly, unwatched
 from relode.training.logbook import Logbook
 from relode.training.options import Rank, TrainerOptions
-from relode.training.plain.hooks import Optimizers, overriding, seeded_setup
+from relode.training.plain.hooks import overriding, seeded_setup
+from relode.training.plain.optimizers import Optimizers
 from relode.training.plain.saving import ModuleCheckpointIO
-from relode.training.plain.watching import FiniteLoss, Meter
-from relode.training.ranks import StartedDDP, batch_statistics
+from relode.training.plain.watching import FiniteLoss, Meter, SharedStatistics, explaining_dtypes
+from relode.training.plain.weights import building_hooks, keeping_weights
+from relode.training.ranks import StartedDDP
+from relode.training.setups import Setups
 
 SAMPLER_SEED = "PL_GLOBAL_SEED"
 
@@ -52,12 +55,17 @@ class ModuleFit:
         self.module, self.notes = self.model.network, list[str]()
         self.meter = Meter(self.model.integrator, self.options.log_every_n_steps)
         self.optimizers = Optimizers(self.module, self.training.optimizer, self.options)
-        self.synchronises = self.options.ranks > 1 and self._synchronises()
+        owners = (owner for owner in (self.data, self.module) if owner is not None)
+        self.setups = [Setups(owner, seed=self.training.seed) for owner in owners]
+        self.batch_norm = SharedStatistics(self.options, device=self.training.device)
+        self.batch_norm.check(self.module)  # before any rank is started
+        if self.options.precision == "16-mixed" and self.training.device == "cpu":
+            raise InputError("trainer.precision=16-mixed needs a GPU. On the CPU, write bf16-mixed.")
         self.trainer: Any = None
 
     def fit(self, first: list[Callback], loggers: list[Logger], rank: Rank | None = None) -> None:
         """The `first` callbacks come before all others."""
-        callbacks = [*first, self.optimizers, FiniteLoss(), self.meter, *self.callbacks]
+        callbacks = [*first, self.batch_norm, self.optimizers, FiniteLoss(), self.meter, *self.callbacks]
         if self.options.enable_progress_bar is not False and not _any(callbacks, ProgressBar):
             callbacks.append(ModuleProgress())
         limits = self.options.given("max_steps", "max_epochs", "min_steps", "min_epochs", "max_time")
@@ -77,6 +85,7 @@ class ModuleFit:
                     cause = " ".join(str(error).split())[:200]
                     raise InputError(f"The run's {LAST} no longer fits its model's code: {cause}") from None
                 raise
+        self.notes += self.optimizers.notes
         self.notes += unwatched(self.trainer.callbacks, self.trainer.callback_metrics) + self._why_stopped()
 
     def first_batch(self) -> Any:
@@ -92,9 +101,7 @@ class ModuleFit:
         used = self.optimizers.settings()
         if integrator := self.model.integrator:
             used |= integrator_settings(integrator) | {"backend": integrator.backend_used}
-        if self.trainer and not self.options.given("max_steps", "max_epochs"):
-            used["trainer.max_epochs"] = self.trainer.max_epochs
-        return used
+        return used | self.optimizers.length
 
     @property
     def logged_step(self) -> int:
@@ -121,11 +128,11 @@ class ModuleFit:
                 )
         return metrics
 
-    def score(self, logbook: Logbook, preferred: str | None) -> Metrics:
-        """Validate the final weights and test them, into the `logbook`. Returns the test under a finer solver.
-
-        That is judged by the key of the `preferred` metric, or else by the first that the test logs.
-        """
+    def score(
+        self,
+        logbook: Logbook,
+    ) -> Metrics:
+        """Validate the final weights and test them, into the `logbook`. Returns the test under a finer solver."""
         is_validated = self.meter.validated_step == self.trainer.global_step
         if self.trainer.world_size > 1:  # Each rank has seen only its share, and some samples twice.
             counts, is_validated = internals.counters(self.trainer), False
@@ -140,14 +147,22 @@ class ModuleFit:
             del parts[0]
         scores: Metrics = {}
         for part in parts:
-            scores = self._evaluate(part)
-            logbook.collect(self.trainer)
+            with logbook.testing() if part == "test" else nullcontext():
+                scores = self._evaluate(part)
+                logbook.collect(self.trainer)
         if not scores or not self.model.integrator:
             return {}
-        name = (preferred or "").rpartition("/")[2]
-        key = next((key for key in scores if key.rpartition("/")[2] == name), next(iter(scores)))
+
+        def named(found: Metrics) -> Metrics:
+            return logbook.as_tested(found) if parts[-1] == "test" else found
+
+        scores = named(scores)
         found = refined(
-            self.model.integrator, scores, partial(self._evaluate_unseen, parts[-1]), key, floor=None
+            self.model.integrator,
+            scores,
+            score=lambda: named(self._evaluate_unseen(parts[-1])),
+            keys=[key for key in scores if not is_a_cost(key)],
+            floor=None,
         )
         return {key: value for key, value in found.items() if key not in scores}
 
@@ -158,7 +173,8 @@ class ModuleFit:
 
     def _evaluate(self, part: str) -> Metrics:
         run = self.trainer.validate if part == "val" else self.trainer.test
-        with self._running():
+        hooks = building_hooks(self.module)
+        with self._running(), keeping_weights(self.module, hooks):
             each_loader = run(self.module, datamodule=self.data, verbose=False)
         return {key: value for scores in each_loader for key, value in scores.items()}
 
@@ -177,7 +193,8 @@ class ModuleFit:
         if rank:
             finds_unused = self.options.strategy == "ddp_find_unused_parameters_true"
             strategy = StartedDDP(rank, find_unused_parameters=finds_unused)
-            more |= {"sync_batchnorm": self.synchronises} | self.options.given("use_distributed_sampler")
+            synchronises = self.batch_norm.is_needed and self.batch_norm.is_possible
+            more |= {"sync_batchnorm": synchronises} | self.options.given("use_distributed_sampler")
         return make_trainer(
             self.options,
             device=self.training.device,
@@ -190,17 +207,6 @@ class ModuleFit:
             **more,
         )
 
-    def _synchronises(self) -> bool:
-        """Whether the ranks are to share their batch statistics."""
-        if self.options.sync_batchnorm is False or not (layer := batch_statistics(self.module)):
-            return bool(self.options.sync_batchnorm)
-        if self.training.device != "cuda":
-            raise InputError(
-                f"The model's {layer} would see only one rank's share of each batch, and PyTorch synchronises it only "
-                "on GPUs. Use one device or GroupNorm, or accept that with trainer.sync_batchnorm=false."
-            )
-        return True
-
     def _resumed_path(self) -> Path | None:
         return self.io.run / LAST if self.io.saved else None
 
@@ -210,7 +216,7 @@ class ModuleFit:
         before = os.environ.get(SAMPLER_SEED)
         os.environ[SAMPLER_SEED] = str(derived_seed(self.training.seed))
         try:
-            with quietly(), seeded_setup(self.training.seed, self.data, self.module):
+            with quietly(), seeded_setup(self.setups), explaining_dtypes():
                 yield
         finally:
             os.environ.pop(SAMPLER_SEED, None)

@@ -1,5 +1,6 @@
 """A LightningModule's checkpoints: Lightning's own with relode's keys added, and the place to resume at."""
 
+import copy
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,10 +19,11 @@ from relode.training import internals
 from relode.training.callbacks.saving import SavingPace
 from relode.training.checkpoint_io import GuardedCheckpointIO
 from relode.training.logbook import Logbook
-from relode.training.plain.hooks import seed_stream
+from relode.training.plain import schedules
 from relode.training.plain.watching import has_finite_weights
 from relode.training.signals import Signals
 from relode.training.snapshot import random_state, set_random_state
+from relode.training.streams import seed_stream
 
 # How long a save waits for the next epoch. There it loses nothing that a module gathers over an epoch.
 SECONDS_FOR_THE_EPOCH = 3.0
@@ -80,6 +82,13 @@ class Resuming(Callback):
         self.path, self.io, self.logbook, self.signals, self.seed = path, io, logbook, signals, seed
         self.saved, self.hash_data, self.data_hash = io.saved, hash_data, io.saved.get("data_hash")
         self.pace, self.has_trained = SavingPace(), False
+        self.schedules: list[str] = []
+        self.at_the_cut: dict[str, Any] | None = None  # the checkpoint, if training ends within an epoch
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        self.schedules = schedules.planned(trainer)
+        if self.saved and self._has_new_limits():
+            schedules.stretch(trainer, self.saved)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.data_hash = self.hash_data(trainer)
@@ -102,13 +111,25 @@ class Resuming(Callback):
             self._save_if_due(trainer, batches=0, patience=0.0)
         seed_stream(self.seed, "epoch", trainer.current_epoch, trainer.global_rank)
 
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        """Lightning ends an epoch that is cut short like any other. A longer run must go on from before those hooks."""
+        is_ending = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        self.at_the_cut = None
+        if self.path and self.has_trained and is_ending and not _is_epoch_whole(trainer):
+            batches = internals.batches_in_epoch(trainer)
+            self.at_the_cut = copy.deepcopy(self._checkpoint(trainer, trainer.current_epoch, batches))
+
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if not self.has_trained:
-            return
-        if trainer.is_last_batch or internals.batches_in_epoch(trainer) >= trainer.num_training_batches:
-            self._save(trainer, trainer.current_epoch, batches=0)
+            if self.saved and (final := self.saved["place"].get("final_state")):
+                module.load_state_dict(final, strict=module.strict_loading)
+        elif self.at_the_cut:
+            _check_weights(trainer)
+            final = trainer.strategy.lightning_module_state_dict()
+            self.at_the_cut["place"] |= {"final_state": final, "was_stopped": trainer.should_stop}
+            self._write(trainer, self.at_the_cut)
         else:
-            self._save(trainer, trainer.current_epoch - 1, internals.batches_in_epoch(trainer))
+            self._save(trainer, trainer.current_epoch, batches=0)
 
     def _before_fetch(self, trainer: Trainer) -> None:
         batches = internals.batches_in_epoch(trainer)
@@ -144,10 +165,11 @@ class Resuming(Callback):
 
     def _save(self, trainer: Trainer, epochs: int, batches: int) -> None:
         """After that many whole `epochs`, and `batches` of the next."""
-        if not has_finite_weights(trainer.lightning_module):
-            raise SolveError("The gradient or the new weights are not finite.")
-        if self.path is None:
-            return
+        _check_weights(trainer)
+        if self.path:
+            self._write(trainer, self._checkpoint(trainer, epochs, batches))
+
+    def _checkpoint(self, trainer: Trainer, epochs: int, batches: int) -> dict[str, Any]:
         random: list[Any] = [random_state()] * trainer.world_size
         if trainer.world_size > 1:
             distributed.all_gather_object(random, random[0])
@@ -156,14 +178,25 @@ class Resuming(Callback):
             "batches": batches,
             "random": random if batches else [],
             "was_stopped": trainer.should_stop,
+            "schedules": self.schedules,
         }
-        self.logbook.collect(trainer)
         checkpoint = self.io.described(internals.checkpoint_of(trainer, weights_only=False))
-        checkpoint |= {"place": place, "logbook": self.logbook.state()}
-        checkpoint |= {"data_hash": self.data_hash, "threads": torch.get_num_threads()}
-        if trainer.is_global_zero:
-            write_checkpoint(self.path, checkpoint)
+        return checkpoint | {"place": place, "data_hash": self.data_hash, "threads": torch.get_num_threads()}
+
+    def _write(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        self.logbook.collect(trainer)
+        if self.path and trainer.is_global_zero:
+            write_checkpoint(self.path, checkpoint | {"logbook": self.logbook.state()})
 
     def _has_new_limits(self) -> bool:
         before, now = (config.get("trainer", {}) for config in (self.saved["config"], self.io.config))
         return any(before.get(key) != now.get(key) for key in LIMITS)
+
+
+def _is_epoch_whole(trainer: Trainer) -> bool:
+    return trainer.is_last_batch or internals.batches_in_epoch(trainer) >= trainer.num_training_batches
+
+
+def _check_weights(trainer: Trainer) -> None:
+    if not has_finite_weights(trainer.lightning_module):
+        raise SolveError("The gradient or the new weights are not finite.")

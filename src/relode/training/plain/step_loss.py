@@ -1,8 +1,8 @@
 """A LightningModule's `training_step` on one batch, as losses of its weights that change nothing else."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ def step_losses(module: LightningModule, batch: Any, index: int) -> list[Objecti
 def descents(module: LightningModule, batch: Any, index: int) -> list[Descent]:
     """Runs the step without logging, backpropagating or changing a weight. It may itself call autograd."""
     rehearsal = Rehearsal(module)
-    with overriding(module, **rehearsal.methods()), torch.enable_grad():
+    with rehearsal.standing_in(), torch.enable_grad():
         takes_index = len(inspect.signature(module.training_step).parameters) > 1
         output = module.training_step(batch, index) if takes_index else module.training_step(batch)
     if not module.automatic_optimization:
@@ -69,12 +69,30 @@ class Rehearsal:
         self.losses: list[Tensor] = []  # since the last step
         self.last_losses: list[Tensor] = []
 
-    def methods(self) -> dict[str, Any]:
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """A step may also go past Lightning, to `loss.backward()` and to the bare optimisers."""
         optimizers = [_IdleOptimizer(optimizer, self.step) for optimizer in self.module.trainer.optimizers]
+        with ExitStack() as stack:
+            stack.enter_context(overriding(self.module, **self._methods(optimizers)))
+            if not self.module.automatic_optimization:
+                stack.enter_context(overriding(torch.autograd, backward=self.backward))
+                for idle in optimizers:
+                    stack.enter_context(overriding(idle.real, step=idle.step, zero_grad=_nothing))
+            yield
+
+    def backward(self, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
+        """As `torch.autograd.backward`, which `Tensor.backward` calls."""
+        outputs = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        factors = [grad_tensors] if isinstance(grad_tensors, Tensor) else grad_tensors
+        for output, factor in zip(outputs, factors or [None] * len(outputs), strict=True):
+            self.losses.append(output.reshape(()) if factor is None else (output * factor.detach()).sum())
+
+    def _methods(self, optimizers: list[Any]) -> dict[str, Any]:
         schedulers = [_Idle(config.scheduler) for config in self.module.trainer.lr_scheduler_configs]
         silent = ("log", "log_dict", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
         return dict.fromkeys(silent, _nothing) | {
-            "manual_backward": lambda loss, *_, **__: self.losses.append(loss.reshape(())),
+            "manual_backward": lambda loss, gradient=None, *_, **__: self.backward(loss, gradient),
             "optimizers": lambda *_, **__: optimizers[0] if len(optimizers) == 1 else optimizers,
             "lr_schedulers": lambda: schedulers[0] if len(schedulers) == 1 else schedulers or None,
         }

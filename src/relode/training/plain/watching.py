@@ -1,16 +1,22 @@
 """What a user's training takes, and whether it is still sound."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback
 from torch import Tensor
 
-from relode.errors import SolveError
+from relode.errors import InputError, RelodeError, SolveError
 from relode.ode.integrator import Integrator
 from relode.timing import working_seconds
 from relode.training.internals import counters
 from relode.training.lightning import usual_log_gap
 from relode.training.logbook import Spent
+from relode.training.options import TrainerOptions
+from relode.training.ranks import batch_statistics
 
 
 class Meter(Callback):
@@ -21,10 +27,15 @@ class Meter(Callback):
         self.seconds, self.forward, self.backward = 0.0, 0, 0
         self.validated_step: int | None = None  # of the latest validation
         self._began: float | None = None
+        self._trainer: Any = None
 
     def spent(self) -> Spent:
         running = 0.0 if self._began is None else working_seconds() - self._began
-        return Spent(seconds=self.seconds + running, evaluations=self.forward + self.backward)
+        return Spent(
+            seconds=self.seconds + running,
+            evaluations=self.forward + self.backward,
+            steps=self._trainer and self._trainer.global_step,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in ("forward", "backward", "validated_step")}
@@ -40,6 +51,7 @@ class Meter(Callback):
             self.integrator.paths |= state["paths"]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._trainer = trainer
         self._began, steps = working_seconds(), trainer.estimated_stepping_batches
         trainer.log_every_n_steps = self.log_gap or (
             usual_log_gap(steps) if steps > 0 else trainer.log_every_n_steps
@@ -77,6 +89,41 @@ class FiniteLoss(Callback):
     def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None:
         if not loss.isfinite().all():
             raise SolveError("The loss is not finite.")
+
+
+class SharedStatistics(Callback):
+    """Several ranks must share the statistics of their batches, unless the user accepts that they do not."""
+
+    def __init__(self, options: TrainerOptions, device: str) -> None:
+        self.is_needed = options.ranks > 1 and options.sync_batchnorm is not False
+        self.is_possible = device == "cuda"
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        """By now `setup` and `configure_model` have built their layers."""
+        self.check(module)
+
+    def check(self, module: Any) -> None:
+        if self.is_needed and not self.is_possible and (layer := batch_statistics(module)):
+            raise InputError(
+                f"The model's {layer} would see only one rank's share of each batch, and PyTorch synchronises it only "
+                "on GPUs. Use one device or GroupNorm, or accept that with trainer.sync_batchnorm=false."
+            )
+
+
+@contextmanager
+def explaining_dtypes() -> Iterator[None]:
+    """Most modules are written for PyTorch's float32, and a run's default is float64."""
+    try:
+        yield
+    except RuntimeError as error:
+        text = " ".join(str(error).split())
+        is_mixture = re.search(r"\bfloat(tensor)?\b", text, re.I) and "double" in text.lower()
+        if isinstance(error, RelodeError) or not is_mixture or torch.get_default_dtype() != torch.float64:
+            raise
+        raise InputError(
+            f"The module mixes float32 with the run's float64: {text[:200].rstrip('.')}. Set trainer.precision=32, "
+            "or drop its casts such as .float()."
+        ) from None
 
 
 def has_finite_weights(module: Any) -> bool:

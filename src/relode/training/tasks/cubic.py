@@ -125,7 +125,7 @@ class CubicTask(Task):
             {"train/loss": self.objective().loss().item()} | errors(),
             self.states.std().item() / 100,
         )
-        metrics = refined(self.model.integrator, metrics, errors, "train/rmse", floor)
+        metrics = refined(self.model.integrator, metrics, score=errors, keys=["train/rmse"], floor=floor)
         return metrics | (self._validate() if self.training.batches_used("val", 1) else {})
 
     def _validate(self) -> Metrics:

@@ -23,6 +23,8 @@ from relode.optim.objective import Batch
 from relode.optim.options import LEAST_EPOCHS, LEAST_STEPS
 from relode.targets import build
 from relode.training.lightning import quietly, seed_all
+from relode.training.setups import Setups
+from relode.training.streams import seed_stream
 from relode.training.task import Predictions
 from relode.training.tasks.networks import Networks, Preset
 from relode.training.tasks.pictures import picture_preset
@@ -31,7 +33,7 @@ from relode.training.tasks.table import table_preset
 
 
 class OwnDataTask(SupervisedTask):
-    """The module is set up here, once for each stage and from one seed, so that a random split is always the same."""
+    """The module is set up here, for the fit and for the test, and not again by the Trainer."""
 
     datamodule: LightningDataModule
 
@@ -45,8 +47,13 @@ class OwnDataTask(SupervisedTask):
         with quietly():  # Its hooks may ask for a Trainer.
             module.trainer = Trainer(accelerator="cpu", logger=False, plugins=[LightningEnvironment()])
         module.prepare_data()
-        self._set_up("fit", "train", "val")
-        self._set_up("test", "test")
+        setups = Setups(module, seed=self.training.seed)
+        setups.set_up("fit")
+        self._take_loaders("train", "val")
+        if is_overridden("test_dataloader", module):
+            setups.set_up("test")
+            seed_stream(self.training.seed, "test")
+            self._take_loaders("test")
         for hook in ("prepare_data", "setup", "teardown"):
             setattr(module, hook, lambda *_, **__: None)
         self.count, self.validates = self._count(self.loaders["train"]), "val" in self.loaders
@@ -96,11 +103,8 @@ class OwnDataTask(SupervisedTask):
         for stage in ("fit", "test"):
             type(self.datamodule).teardown(self.datamodule, stage)
 
-    def _set_up(self, stage: str, *parts: str) -> None:
-        if present := [part for part in parts if is_overridden(f"{part}_dataloader", self.datamodule)]:
-            seed_all(self.training.seed)
-            self.datamodule.setup(stage=stage)
-        for part in present:
+    def _take_loaders(self, *parts: str) -> None:
+        for part in (part for part in parts if is_overridden(f"{part}_dataloader", self.datamodule)):
             loader = getattr(self.datamodule, f"{part}_dataloader")()
             if isinstance(loader, dict) or (isinstance(loader, list) and loader):
                 raise InputError(f"{self.name}.{part}_dataloader must return one DataLoader, not several.")

@@ -154,9 +154,9 @@ class SupervisedTask(Task):
             metrics = refined(
                 integrator,
                 metrics,
-                lambda: scores(shown, *joined(map(self.predict, self.scored(shown)))),
-                key,
-                floor,
+                score=lambda: scores(shown, *joined(map(self.predict, self.scored(shown)))),
+                keys=[key],
+                floor=floor,
             )
         if kind != "iou":
             metrics[f"constant/{key}"] = level = scores(shown, self._constant(len(targets)), targets)[key]
