@@ -52,9 +52,11 @@ def test_resuming_removes_nothing_that_last_ckpt_names(run, tmp_path, monkeypatc
         state["best_model_path"] = victim.format(tmp_path)
     torch.save(stored, folder / "last.ckpt")
     removed, unlink = [], Path.unlink
-    monkeypatch.setattr(Path, "unlink", lambda path, **how: removed.append(path.name) or unlink(path, **how))
+    monkeypatch.setattr(
+        Path, "unlink", lambda path, **how: removed.append(path.resolve()) or unlink(path, **how)
+    )
     run(f"resume={folder}", "trainer.max_steps=4")
-    assert (tmp_path / "beside/kept.ckpt").exists() and "model.ckpt" not in removed
+    assert (tmp_path / "beside/kept.ckpt").exists() and (folder / "model.ckpt").resolve() not in removed
 
 
 def test_a_model_checkpoint_still_replaces_its_own_files_wherever_they_are(run, tmp_path):

@@ -160,8 +160,8 @@ class StageSequence:
         idle = sum(not entry["outcome"]["steps"] for entry in self.finished)
         if most and idle and self.step >= most:
             self.problem.notes.append(
-                f"trainer.max_steps={most} left {idle} of the {count} stages without a step, so what they chose "
-                "or scored means nothing."
+                f"trainer.max_steps={most} left {idle} of the {count} stages without a step. A choice or a "
+                "validation score that rests on them means nothing."
             )
 
     def _allow(self, stage: Stage) -> tuple[int, int]:
