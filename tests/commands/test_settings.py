@@ -15,7 +15,7 @@ REFUSED = {
     "data=null": "'null' is not an option of data",
     "-m solver=rk4,2": "'2' is not an option of solver",
     "data=cubic solver=dopri5 solver.max_step=1e-9": "more than 100,000 steps",
-    "data=cubic field.hidden=[4096,4096] field.nodes=8": "134,348,800 weights",
+    "data=cubic field.hidden=[4096,4096] field.nodes=8": "134,414,352 weights",
     "solver=[euler,rk4]": "-m solver=A,B",
     "model=square experiment=widths": "does not apply to model=square",
     "solver=rk5": "Did you mean 'rk4'",

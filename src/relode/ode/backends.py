@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import cache, partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,9 @@ from relode.ode.problem import Problem, Scheme, checked
 from relode.ode.solvers import Stats
 from relode.ode.tuples import Adapter
 from relode.timing import off_the_clock
+
+if TYPE_CHECKING:
+    from relode.ode.cpu.linear import FusedJacobian
 
 BACKENDS = ("auto", "torch", "fused")
 # Past this many weights at one node, PyTorch's matrix products are the faster: the kernels' sums outgrow the cache.
@@ -57,6 +60,14 @@ class Choice(NamedTuple):
             stats.backend, stats.reason = "torch" if self.reason else "fused", self.reason
         return self
 
+    def jacobian(self, scheme: Scheme, y0: Tensor) -> "FusedJacobian | None":
+        """The kernels' derivatives of a fixed-step solve, unless PyTorch is to run."""
+        if self.field is None:
+            return None
+        from relode.ode.cpu.linear import FusedJacobian
+
+        return FusedJacobian(self.field, scheme, y0)
+
     def engine(self, problem: Problem, stats: Stats) -> Engine:
         if self.field is None:
             return EagerEngine.of(problem, stats, self.recording)
@@ -76,12 +87,8 @@ def run(problem: Problem, procedure: Procedure, backend: str, stats: Stats) -> T
         assert choice.field is not None
         choice.field.uncount()
         stats.forward_evaluations = counted
-    return (
-        Choice(None, UNGUARDED, choice.recording)
-        .settle(backend, stats)
-        .engine(problem, stats)
-        .solve(procedure)
-    )
+    in_pytorch = Choice(None, UNGUARDED, choice.recording).settle(backend, stats)
+    return in_pytorch.engine(problem, stats).solve(procedure)
 
 
 @cache

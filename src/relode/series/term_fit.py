@@ -88,7 +88,7 @@ class TermFit(MemberFit):
         with torch.no_grad():
             parts = (field.coefficients, *field.parts())
             for part, values in zip(parts, (matrix * first, first, fixed, origins, 1 / sizes), strict=True):
-                part.copy_(torch.from_numpy(values * 1.0))
+                part.copy_(torch.from_numpy(np.asarray(values, dtype=np.float64)))
         fit = cls(name, member, tracks, tracks.like.new_tensor(states), linear.first_variance)
         fit.anchor[: matrix.size], fit.is_open, fit.is_late = 0, is_open, is_open & ~first
         return fit

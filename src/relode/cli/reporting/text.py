@@ -45,11 +45,14 @@ def row_columns(summary: Summary) -> dict[str, list[Any]]:
 def run_columns(summary: Summary) -> dict[str, list[Any]]:
     runs = summary.runs
     columns: dict[str, list[Any]] = {"folder": [run.name for run in runs]}
-    columns |= {key: [Row([run], summary.typed).setting(key)[0] for run in runs] for key in summary.varied}
+    results = dict.fromkeys([*summary.shown, *(key for run in runs for key in run.metrics)])
+    # The optimiser, the solver and the backend are both settings and results. A typed setting keeps the plain name.
+    for key in summary.varied:
+        name = f"{key} set" if key in results and key not in summary.typed else key
+        columns[name] = [Row([run], summary.typed).setting(key)[0] for run in runs]
     columns["seed"] = [run.settings.get("seed", UNSET) for run in runs]
     columns |= {"status": [run.status for run in runs], "error": [run.cause for run in runs]}
-    for key in dict.fromkeys([*summary.shown, *(key for run in runs for key in run.metrics)]):
-        # The optimiser and the backend are both settings and results.
+    for key in results:
         name = f"{key} used" if key in summary.typed else key
         columns.setdefault(name, [run.metrics.get(key) for run in runs])
     tasks = {run.name: part.task for part in summary.parts for run in part.runs}

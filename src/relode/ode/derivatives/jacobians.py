@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from relode.compiler.graph.field import GraphField
 from relode.errors import InputError, RelodeError
 from relode.ode.arguments import check_precision
-from relode.ode.backends import check_backend, choose_for_jacobian
+from relode.ode.backends import Choice, check_backend, choose_for_jacobian
 from relode.ode.derivatives.linearised import Evaluation, field_jacobians, lent, trainable
 from relode.ode.drive import Drive
 from relode.ode.eager.products import pull_back
@@ -40,14 +39,12 @@ def trajectory_jacobian(
             f"A Jacobian of {rows} rows needs y0 of shape (batch, ≥ {rows}), not {tuple(y0.shape)}."
         )
     stats, y0 = stats or Stats(), y0.detach()
-    field = _begin(scheme, y0, backend, stats)
+    fused = _begin(scheme, y0, backend, stats).jacobian(scheme, y0)
     stats.backward_evaluations += scheme.evaluations * y0.shape[1]
-    if field is None:
-        with torch.no_grad():
-            return _chained_jacobian(scheme, y0, rows)
-    from relode.ode.cpu.linear import FusedJacobian
-
-    return FusedJacobian(field, scheme, y0).of_each(rows)
+    if fused is not None:
+        return fused.of_each(rows)
+    with torch.no_grad():
+        return _chained_jacobian(scheme, y0, rows)
 
 
 def pull_back_each(
@@ -57,11 +54,12 @@ def pull_back_each(
     if y0.ndim < 2:
         raise InputError(f"y0 must have one row for each sample, not the shape {tuple(y0.shape)}.")
     counts, y0 = stats or Stats(), y0.detach()
-    field = _begin(scheme, y0, backend, counts)
+    choice = _begin(scheme, y0, backend, counts)
     if len(scheme.grid.outputs) > 2:
         scheme = scheme.section(0, len(scheme.grid), scheme.grid.outputs[[0, -1]])
     with torch.enable_grad():
-        final, pull = _torch_pull(scheme, y0) if field is None else _fused_pull(field, scheme, y0)
+        fused = choice.jacobian(scheme, y0)
+        final, pull = _torch_pull(scheme, y0) if fused is None else (fused.solve()[-1], fused.pull_each)
 
     def counted(cotangent: Tensor) -> tuple[Tensor, Tensor]:
         if cotangent.shape != y0.shape:
@@ -74,18 +72,11 @@ def pull_back_each(
     return final, counted
 
 
-def _begin(scheme: Scheme, y0: Tensor, backend: str, stats: Stats) -> GraphField | None:
+def _begin(scheme: Scheme, y0: Tensor, backend: str, stats: Stats) -> Choice:
     check_backend(backend)
     check_precision(scheme.field, y0)
     stats.forward_evaluations += scheme.evaluations
-    return choose_for_jacobian(backend, scheme, y0, each=True).settle(backend, stats).field
-
-
-def _fused_pull(field: GraphField, scheme: Scheme, y0: Tensor) -> tuple[Tensor, Pull]:
-    from relode.ode.cpu.linear import FusedJacobian
-
-    jacobian = FusedJacobian(field, scheme, y0)
-    return jacobian.solve()[-1], jacobian.pull_each
+    return choose_for_jacobian(backend, scheme, y0, each=True).settle(backend, stats)
 
 
 def _torch_pull(scheme: Scheme, y0: Tensor) -> tuple[Tensor, Pull]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -24,6 +24,16 @@ from relode.ode.solvers import FixedStep
 
 Layer = Callable[[Tensor], Tensor]
 DEFAULT_SOLVER = FixedStep()
+
+
+class Products(Protocol):
+    """A Jacobian as the kernels or autograd give it."""
+
+    def push(self, change: Tensor) -> Tensor: ...
+
+    def pull(self, cotangent: Tensor) -> Tensor: ...
+
+    def dense(self) -> Tensor: ...
 
 
 class System(NamedTuple):
@@ -48,6 +58,7 @@ class Sensitivity:
 
     states: Tensor
     backend: str
+    _products: Products
 
     def __init__(
         self,
@@ -72,12 +83,9 @@ class Sensitivity:
         with self._linearised_at(field, y0):
             scheme = make_scheme(field, y0, points, solver, read_inputs(inputs, hold, points, y0))
             self._layers: Sequence[Layer] = [partial(_step, scheme, j) for j in range(len(scheme.grid))]
-            graph_field = choose_for_jacobian(backend, scheme, self._start, each=False).settle(backend).field
-            if graph_field is not None:
-                from relode.ode.cpu.linear import FusedJacobian
-
-                self._products: Any = FusedJacobian(graph_field, scheme, self._start)
-                self.states, self.backend = self._products.solve(), "fused"
+            choice = choose_for_jacobian(backend, scheme, self._start, each=False).settle(backend)
+            if (fused := choice.jacobian(scheme, self._start)) is not None:
+                self._products, self.states, self.backend = fused, fused.solve(), "fused"
             else:
                 self._record(integrate(scheme, self._start))
                 failures.check_states(scheme.grid, self.states, partial(march, scheme))

@@ -58,14 +58,14 @@ class Batch:
         self.sides = sides if sides.any() else None
         coefficients = tracks.drive[rows[:-1]].swapaxes(1, 2)
         self.drive = Drive(like.new_tensor(coefficients)) if coefficients.size else None
-        self._scheme: tuple[Solver | None, Any] = (None, None)
+        self._schemes: dict[Solver, Scheme] = {}
         self._repeated: dict[Any, Any] = {}  # by the graph and the solver
 
     def scheme(self, field: nn.Module, starts: Tensor, solver: Solver) -> Scheme:
         assert isinstance(solver, FixedStep)
-        if self._scheme[0] != solver:
-            self._scheme = solver, make_scheme(field, starts, self.times, solver, self.drive)
-        return self._scheme[1]._replace(field=field)
+        if solver not in self._schemes:
+            self._schemes[solver] = make_scheme(field, starts, self.times, solver, self.drive)
+        return self._schemes[solver].changed(field=field)
 
     def solve(self, field: nn.Module, starts: Tensor, integrator: Integrator) -> Tensor:
         """The states (T, windows, n), from the starts of all windows."""
