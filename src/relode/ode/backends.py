@@ -121,8 +121,6 @@ def choose(backend: str, problem: Problem, schemes: Sequence[Scheme], at_any_wid
         return Choice(own, reads_time=reads_time)
     if type(field) is ConvField:
         return Choice(None, reason or "the kernels have no convolutions")
-    if reason is None and controls_in(field):
-        reason = WRAPS_A_CONTROL
     if is_traced() or not len(scheme.grid) or not y0.numel() or (reason and not scheme.tableau.error):
         return Choice(None, reason)
     # An adaptive solver also needs to know whether the field reads the time.

@@ -101,11 +101,13 @@ class Watch:
     def _notice(self, frame: FrameType, event: str, argument: Any) -> None:
         code = frame.f_code
         kind = _kind_of_file(code.co_filename)
+        if kind is TRUSTED and event != "call":  # as most events are
+            return
         if event == "call" and self._had_forward_mode and not has_forward_mode() and kind in (USER, TRUSTED):
             # In newer PyTorch `apply` has no Python frame, and its call is not seen if a partial makes it.
             self._refuse(frame, f"uses {FUNCTION} or inference mode")
         elif kind is TRUSTED:
-            if code is MODULE_CALL and event == "call" and isinstance(frame.f_locals["self"], ScriptModule):
+            if code is MODULE_CALL and isinstance(frame.f_locals["self"], ScriptModule):
                 self._refuse(frame, "uses TorchScript")
         elif kind is not USER:
             self._refuse(frame, f"uses {kind}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin
 from torch.overrides import TorchFunctionMode
 
 from relode.compiler.internals import SET_GRAD_ENABLED
@@ -70,16 +71,7 @@ class Trace(TorchFunctionMode):
         if index is None:
             index = self._indices[id(tensor)] = len(self.tensors)
             self.tensors.append(tensor)  # which also keeps its id from being used again
-            is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-            is_plain = is_plain and not torch.nn.parameter.is_lazy(tensor)
-            self._kinds.append(
-                (
-                    type(tensor),
-                    tensor.dtype,
-                    tensor.requires_grad,
-                    is_plain and (tensor.shape, tensor.stride()),
-                )
-            )
+            self._kinds.append((type(tensor), tensor.dtype, tensor.requires_grad, _arrangement(tensor)))
         return index
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -125,6 +117,13 @@ class Trace(TorchFunctionMode):
             array = np.asarray(value)
             return (np.ndarray, array.dtype.str, array.shape, array.tobytes())
         return value if isinstance(value, ATOMS) else (object, kind.__name__)
+
+
+def _arrangement(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...]] | None:
+    """Of an ordinary tensor on the CPU. A lazy layer's weight has no shape yet."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    return None if isinstance(tensor, UninitializedTensorMixin) else (tensor.shape, tensor.stride())
 
 
 ATOMS = (str, complex, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)

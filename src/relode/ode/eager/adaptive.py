@@ -44,13 +44,8 @@ class Controller:
         parts: Sequence[int],
         keep: Keep | None = None,
     ) -> None:
-        self.segments, self.tableau, self.control, self.parts, self.keep = (
-            segments,
-            tableau,
-            control,
-            parts,
-            keep,
-        )
+        self.segments, self.tableau, self.control = segments, tableau, control
+        self.parts, self.keep = parts, keep
         self.stride = control.first_step  # the last full step, in units of time
         self.knots: list[tuple[int, float]] = []
         self.after_first_step: Tensor | None = None
@@ -80,19 +75,19 @@ class Controller:
             if self._tries > control.budget + length / control.max_step:
                 raise self._stopped(SPENT, segment, s, state)
             passed = len(outputs)
-            end = min(
-                s + size, places[passed + 1] if control.reads_time and passed + 1 < len(places) else 1.0
-            )
+            # If the field reads the time, a step passes at most one output.
+            farthest = places[passed + 1] if control.reads_time and passed + 1 < len(places) else 1.0
+            end = min(s + size, farthest)
             size = size if end == s + size else end - s
             reached, slopes = step(tableau, stage_slope, state, (end - s) * span)
             with torch.no_grad():
-                error = combine(0 * reached, slopes, tableau.error, size * span)
+                error = combine(torch.zeros_like(reached), slopes, tableau.error, size * span)
                 ratio = self._norm(error, torch.maximum(state.abs(), reached.abs()))
                 if control.gives_up_early and self._tries % STIFFNESS_PERIOD == 0:
-                    is_stiff = self._is_hopeless(segment, [s, *places[passed:], 1], size)
                     reach = size * np.abs(span).max()
+                    is_hopeless = self._is_hopeless(segment, [s, *places[passed:], 1], size)
                     is_stiff = (
-                        is_stiff and reach * _fastest_rate(slope, s, state, first, error) > STABILITY_EDGE
+                        is_hopeless and reach * _fastest_rate(slope, s, state, first, error) > STABILITY_EDGE
                     )
                     self._suspicions = self._suspicions + 1 if is_stiff else 0
                     if self._suspicions > 1:

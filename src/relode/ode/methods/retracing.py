@@ -5,11 +5,12 @@ a wrong path. Such a solve arrives far from the next stored state. It is then ma
 every forward step. It stays the continuous adjoint, with the error of its own steps.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor, finfo
+from torch import Tensor, dist, finfo
 
 from relode.errors import SolveError
 from relode.ode.methods import failures
@@ -23,6 +24,9 @@ MOST_MISSED = {1: 0.3, 2: 0.1}
 MOST_MISSED_AT_HIGH_ORDER = 0.01
 # A miss of this share of the state, though every step's state is stored, leaves nothing of the gradient.
 HOPELESS = 0.1
+# An entry near zero counts as this share of the largest, since the others' errors reach it.
+LEAST_SHARE = 0.01
+ROUND_OFF = 1000  # units in the last place that the steps there and back may lose
 
 
 def adjoint_gradients(
@@ -56,22 +60,19 @@ def allowed_miss(tolerances: tuple[float, float] | None, order: int) -> tuple[fl
 
 
 def has_missed(arrived: Tensor, stored: Tensor, rtol: float, atol: float) -> bool:
-    """Whether in any interval the root mean square of the miss is above atol + rtol·|y|.
-
-    An entry near zero is held to a hundredth of the largest, since the others' errors reach it.
-    """
-    rtol = max(rtol, MOST_TOLERANCES * 10 * finfo(stored.dtype).eps)
-    found, states = (failures.as_array(values).reshape(len(values), -1) for values in (arrived, stored))
-    if not states.size:
+    """Whether in any interval the root mean square of the miss is above atol + rtol·|y|."""
+    width = stored.shape[1:].numel()
+    # Most solves miss by less in all intervals together than atol allows in one, which is quicker to see.
+    if not width or dist(arrived, stored[:-1]).item() <= atol * math.sqrt(width):
         return False
-    sizes = np.abs(states)
-    sizes = np.maximum(sizes[:-1], sizes[1:])
-    allowed = rtol * np.maximum(sizes, sizes.max(axis=1, keepdims=True) / 100) + (
-        atol or finfo(stored.dtype).tiny
-    )
+    limits = finfo(stored.dtype)
+    rtol, atol = max(rtol, ROUND_OFF * limits.eps), atol or limits.tiny
+    found, states = (failures.as_array(values).reshape(-1, width) for values in (arrived, stored))
+    sizes = np.maximum(np.abs(states[:-1]), np.abs(states[1:]))
+    allowed = atol + rtol * np.maximum(sizes, LEAST_SHARE * sizes.max(axis=1, keepdims=True))
     with np.errstate(over="ignore", invalid="ignore"):
         ratios = (found - states[:-1]) / allowed
-        return not np.einsum("ij,ij->i", ratios, ratios).max() <= ratios.shape[1]
+        return not np.einsum("ij,ij->i", ratios, ratios).max() <= width
 
 
 def astray() -> SolveError:
