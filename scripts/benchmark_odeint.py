@@ -75,6 +75,12 @@ class Branching(Spiral):
         return self.net(y**3) * (1 if t.item() < 10 else 0)
 
 
+class Checking(Spiral):
+    def forward(self, t, y):
+        assert y.isfinite().all()
+        return self.net(y**3)
+
+
 def jax_spiral(t, y, weights):
     return jnp.tanh(y**3 @ weights[0].T + weights[1]) @ weights[2].T + weights[3]
 
@@ -169,11 +175,12 @@ def fast():
 def slow():
     wide = Latent(64, 256), torch.randn(256, 64), torch.linspace(0, 1, 5)
     rows = [
+        row("A field that checks for NaN, dopri5, batch 20", spiral(20, Checking), "torch"),
         row("A field that calls t.item(), dopri5, batch 20", spiral(20, Branching), "torch"),
         row("… by odeint_adjoint", spiral(20, Branching), "torch", "odeint_adjoint"),
         row("64→256→256→64, rk4, 4 steps, batch 256", wide, "torch", method="rk4"),
     ]
-    table("On the slow path", HEADERS, rows)
+    table("Off the kernels", HEADERS, rows)
 
 
 FIRST_CALLS = """
