@@ -19,7 +19,8 @@ RUNS = {
 
 
 def results(result):
-    return {key: value for key, value in result.metrics.items() if "seconds" not in key}
+    """The metrics, but for those of the machine."""
+    return {key: value for key, value in result.metrics.items() if "seconds" not in key and key != "peak_memory_mb"}
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from relode.compiler.internals import SET_GRAD_ENABLED
@@ -123,7 +123,7 @@ def _arrangement(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...]] | None:
     """Of an ordinary tensor on the CPU. A lazy layer's weight has no shape yet."""
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
         return None
-    return None if isinstance(tensor, UninitializedTensorMixin) else (tensor.shape, tensor.stride())
+    return None if is_lazy(tensor) else (tensor.shape, tensor.stride())
 
 
 ATOMS = (str, complex, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
