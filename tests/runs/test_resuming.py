@@ -6,6 +6,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from relode.data.generated import cubic_spiral
+
 pytestmark = pytest.mark.usefixtures("undrawn")
 
 POINTS = ["data.points=60", "solver.steps=4"]
@@ -20,7 +22,11 @@ RUNS = {
 
 def results(result):
     """The metrics, but for those of the machine."""
-    return {key: value for key, value in result.metrics.items() if "seconds" not in key and key != "peak_memory_mb"}
+    return {
+        key: value
+        for key, value in result.metrics.items()
+        if "seconds" not in key and key != "peak_memory_mb"
+    }
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -128,3 +134,10 @@ def test_the_folder_of_a_refused_run_takes_the_mended_command(run, refusal, undr
     refusal(*choices, "data.end=1000")
     run(*choices)
     assert "is not empty" in refusal(*choices)
+
+
+def test_generated_data_may_round_otherwise_on_another_processor(run, monkeypatch):
+    first = run("data=cubic", "data.points=5", "optimizer=adam", "trainer.max_steps=2")
+    monkeypatch.setattr("relode.training.tasks.cubic.cubic_spiral", lambda t: cubic_spiral(t) * (1 + 2e-16))
+    metrics = run(f"resume={first.folder}", "trainer.max_steps=3").metrics
+    assert metrics["steps"] == 3 and metrics["data/hash"] != first.metrics["data/hash"]
