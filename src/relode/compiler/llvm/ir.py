@@ -15,7 +15,7 @@ from typing import TypeAlias
 import llvmlite.binding as llvm
 import numpy as np
 
-from relode.compiler.llvm.internals import get_host_cpu_features
+from relode.compiler.llvm.internals import target_processor
 
 Index: TypeAlias = int | str  # a number, or the name of one
 Number: TypeAlias = "Vector | float"
@@ -53,10 +53,10 @@ class Vector:
         self.function.declare(f"declare {called}({self.type})")
         return self.made(f"call {called}({self})")
 
-    def shuffled(self, lanes: Sequence[int]) -> "Vector":
-        """These of its lanes. One past its width is zero."""
+    def shuffled(self, lanes: Sequence[int], other: Number = 0) -> "Vector":
+        """These of its lanes. Those past its width are `other`'s."""
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
-        name = self.function.value(f"shufflevector {self}, {self.type} zeroinitializer, {mask}")
+        name = self.function.value(f"shufflevector {self}, {self.like(other)}, {mask}")
         return Vector(self.function, name, len(lanes))
 
     def total(self) -> "Vector":
@@ -101,6 +101,20 @@ class Vector:
         return self.compare("ogt", other)
 
     __radd__, __rmul__ = __add__, __mul__
+
+
+def transposed(rows: Sequence[Vector]) -> Sequence[Vector]:
+    """Of a square whose side is a power of two. Each round swaps the off-diagonal blocks of one size."""
+    side, turned, size = len(rows), list(rows), 1
+    while size < side:
+        low = [lane + (side - size if lane & size else 0) for lane in range(side)]
+        for row in range(side):
+            if not row & size:
+                upper, lower = turned[row], turned[row + size]
+                turned[row] = upper.shuffled(low, lower)
+                turned[row + size] = upper.shuffled([lane + size for lane in low], lower)
+        size *= 2
+    return turned
 
 
 class Mask:
@@ -194,8 +208,12 @@ class Function:
             gathered = gathered.made(f"insertelement {gathered}, {self.scalar} {number}, i32 {lane}")
         return gathered
 
-    def store(self, vector: Vector, address: str) -> None:
-        self.lines.append(f"store {vector}, {self._cast(address, vector.type)}, align 4")
+    def store(self, vector: Vector, address: str, stride: int = 1) -> None:
+        if stride == 1 or vector.width == 1:
+            self.lines.append(f"store {vector}, {self._cast(address, vector.type)}, align 4")
+        else:
+            for lane in range(vector.width):
+                self.store(vector.shuffled([lane]), self.moved(address, lane, stride))
 
     def prefetch(self, address: str, offset: int) -> None:
         """Start reading the line `offset` numbers from `address` into the second-level cache. Any address is safe."""
@@ -266,7 +284,7 @@ class MachineCode:
             llvm.initialize_native_target()
             llvm.initialize_native_asmprinter()
             machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-                llvm.get_host_cpu_name(), get_host_cpu_features(), opt=2, jit=True
+                *target_processor(), opt=2, jit=True
             )
             context = llvm.create_context()  # Numba may be using the global one
             module = llvm.parse_assembly(str(function), context)

@@ -18,7 +18,7 @@ import numpy as np
 from relode.compiler.graph.derivatives import Contribution, pull_back, push_forward
 from relode.compiler.graph.graph import Graph, Node
 from relode.compiler.graph.operations import cost_of
-from relode.compiler.llvm import loops
+from relode.compiler.llvm import loops, products
 from relode.compiler.llvm.elementary import CODE
 from relode.compiler.llvm.ir import MachineCode, Vector
 from relode.compiler.llvm.loops import SPAN, VECTOR, Writer
@@ -135,12 +135,12 @@ class Program:
                     homes[node.slots] = result if is_result else writer.allocate(node.size)
             if group[0].op == "dot":
                 left, right, start = (homes[operand] for operand in group[0].operands)
-                writer.dot(left, right, start, homes[group[0].slots])
+                products.dot(writer, left, right, start, homes[group[0].slots])
             else:
                 _write_group(writer, group, homes)
         for targets, left, right in routine.contributions:
             places = loops.GRADIENT * SPAN + homes[targets] % SPAN * gradient_lanes
-            writer.accumulate(places, homes[left], homes[right], gradient_lanes)
+            products.accumulate(writer, places, homes[left], homes[right], gradient_lanes)
         if not np.array_equal(homes[routine.results], result):
             writer.copy(homes[routine.results], result)
         return writer

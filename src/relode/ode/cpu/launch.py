@@ -28,6 +28,9 @@ LEAST_WORK = 4_000_000
 CALL_WORK, LONG_WORK = 500, 500_000_000
 # Up to LONE samples go one by one. From MANY on, a block of WIDE makes the most of each weight that is loaded.
 LONE, MANY, WIDE = 2, 25, 32
+# A gradient up to this long keeps a vector of sums for each weight, which are added up at the end. A longer one would
+# far outgrow the first-level cache, and is summed over the lanes at once, by matrix products.
+MOST_SUMMED_LATE = 2048
 NO_CHOICE = np.empty(0, np.int64)
 
 
@@ -123,7 +126,7 @@ class Launch:
         """With the routine `product`. For the gradient of `each` sample its lanes are not folded."""
         schedule = schedule_of(self.field, grid, tableau.fractions)
         program = program_for(schedule.graph, self.dtype, self.lanes)
-        lanes = 1 if product != "pull" else self.lanes if each else min(self.lanes, VECTOR)
+        lanes = self._gradient_lanes(program, each) if product == "pull" else 1
         value = program.compiled("value")
         other = program.compiled(product, lanes) if product else value
         field = Field(
@@ -205,6 +208,11 @@ class Launch:
 
     def empty(self, *shape: int) -> np.ndarray:
         return empty(shape, self.dtype)
+
+    def _gradient_lanes(self, program: Program, each: bool) -> int:
+        if each:
+            return self.lanes
+        return 1 if program.parameters > MOST_SUMMED_LATE else min(self.lanes, VECTOR)
 
     def _run(self, kernel: Callable[..., Any], bound: Bound, vectors: int, *arguments: Any) -> np.ndarray:
         """Each thread takes a fixed share of the blocks, so the same thread count gives the same bits."""
