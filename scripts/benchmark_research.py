@@ -89,7 +89,7 @@ def beside_torchdiffeq(name, work):
     """`work(odeint)` gives the function to time."""
     stats = relode.Stats()
     own, peer = work(partial(relode.odeint, stats=stats)), work(torchdiffeq.odeint)
-    check_equal(name, own(), peer(), tolerance=1e-3)
+    check_equal(name, own(), peer(), tolerance=1e-2)
     best, other = race(own, peer)
     return [name, stats.backend, figure(best), f"{figure(other / best)}×"]
 

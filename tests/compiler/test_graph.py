@@ -18,6 +18,7 @@ from relode.ode.methods.engine import Procedure
 from relode.ode.methods.grid import make_grid
 from relode.ode.methods.tableaus import TABLEAUS
 from relode.ode.problem import Problem
+from relode.ode.tolerances import StateShape
 
 ONE_STEP = make_grid(np.array([[0.0], [1.0]]))
 
@@ -86,8 +87,12 @@ def test_a_graph_built_by_hand_has_the_time_inputs_and_values_for_each_sample():
     times, inputs, solver = np.array([[0], [0.4], [1.0]]), torch.randn(3, 5, 1).double(), relode.Adaptive()
 
     problem = Problem(None, y0, read_inputs(inputs, "linear", times, y0))
-    engine = FusedEngine.of(GraphField(graph, [weight], 5, own=own), problem, relode.Stats(), reads_time=True)
-    found = engine.solve(Procedure(solver.stepper(times, lambda: np.empty(0), has_inputs=True)))
+    engine = FusedEngine.of(
+        GraphField(graph, [weight], 5, own=own), problem, relode.Stats(), reads_time=True, is_implicit=False
+    )
+    found = engine.solve(
+        Procedure(solver.stepper(times, lambda: np.empty(0), has_inputs=True, state=StateShape(y0.shape)))
+    )
     expected = relode.solve(
         lambda t, y, u: own * u * t.cos() - weight * y,
         y0,

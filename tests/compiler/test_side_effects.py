@@ -67,12 +67,6 @@ def tallies(m, t, y):
     return -m.rate * y
 
 
-def draws_once(m, t, y):
-    if m.noise is None:
-        m.noise = torch.randn_like(y)
-    return -m.rate * y + m.noise
-
-
 def uses_its_count(m, t, y):
     m.nfe += 1
     return -m.rate * y / m.nfe
@@ -123,7 +117,6 @@ SLOW = {
     "a last state": (stores, "stores a value in last"),
     "a history": (appends, "changes a list"),
     "a tally": (tallies, "stores a value in calls"),
-    "noise drawn once": (draws_once, "stores a value in noise"),
     "a counter that is read": (uses_its_count, "counts nfe up, and also uses it"),
     "a tensor as memory": (remembers, "outlives the call"),
     "a write to the state": (writes_to_the_state, "writes to its argument"),

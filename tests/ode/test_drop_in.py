@@ -145,7 +145,7 @@ class Called(Net):
         ({"method": "explicit_adams"}, "method explicit_adams"),
         ({"method": "rk4", "options": {"step_size": 0.2, "interp": "cubic"}}, "option interp"),
         ({"method": "euler", "options": {"perturb": True}}, "option perturb"),
-        ({"options": {"jump_t": torch.tensor([0.5])}, "rtol": 1e-3}, "option jump_t"),
+        ({"options": {"safety": 0.8}, "rtol": 1e-3}, "option safety"),
         ({"options": {"norm": lambda error: error.abs().max()}, "rtol": 1e-3}, "option norm"),
         (
             {"times": TIMES.clone().requires_grad_(), "method": "rk4", "options": {"step_size": 0.1}},
@@ -164,21 +164,6 @@ def test_what_the_kernels_lack_is_done_by_torchdiffeq(change, reason, name):
     assert arguments["field"].steps == 2 * steps
     assert stats.backend == "torch"
     assert reason in stats.reason
-
-
-@pytest.mark.parametrize(
-    ("hidden", "batch", "backend"), [(50, 500, "fused"), (200, 3, "fused"), (200, 500, "torch")]
-)
-def test_auto_leaves_wide_layers_to_torchdiffeq_unless_the_batch_is_small(
-    hidden, batch, backend, monkeypatch
-):
-    monkeypatch.setattr("relode.ode.backends.MOST_FUSED_WEIGHTS", 10_000)
-    monkeypatch.setattr("relode.ode.backends.SMALL_EVALUATION", 10**6)
-    stats = relode.Stats()
-    relode.odeint(
-        relode.MLPField(2, [hidden, hidden]), torch.ones(batch, 2), TIMES, method="euler", stats=stats
-    )
-    assert stats.backend == backend
 
 
 def test_a_complex_state_is_solved():

@@ -175,3 +175,14 @@ def test_weights_changed_before_the_backward_pass_are_noticed(gradient):
     nn.init.ones_(field.weight)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         states.sum().backward()
+
+
+def test_a_built_in_field_within_one_that_reads_the_time_gets_its_gradient_in_pytorch():
+    """Its first evaluation in the solve's own pass only sizes the first step, and has no gradient."""
+    inner, y0 = relode.LayerField(2).double(), torch.randn(3, 2).double()
+
+    def gradient(**options):
+        end = relode.solve(lambda t, y: t.cos() * inner(t, y), y0, [0, 1], backend="torch", **options)[-1]
+        return torch.autograd.grad(end.sum(), inner.weight)
+
+    torch.testing.assert_close(gradient(), gradient(solver=relode.FixedStep(steps=50)), rtol=1e-5, atol=1e-7)

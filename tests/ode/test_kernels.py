@@ -1,4 +1,5 @@
 import os
+import random
 import subprocess
 import sys
 
@@ -130,6 +131,37 @@ def test_a_thread_count_always_gives_the_same_bits(monkeypatch, pool):
     assert not torch.equal(runs[1][2], runs[0][2]), "the threads sum in another order"
 
 
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_threads_share_adaptive_steps_and_the_adjoint(monkeypatch, per_sample):
+    monkeypatch.setattr("relode.ode.cpu.systems.LEAST_SHARED_EVALUATION", 1)
+    monkeypatch.setattr("relode.ode.cpu.launch.LEAST_WORK", 1)
+    arguments = relode.LayerField(5, 3).double(), torch.randn(333, 5).double(), [0, 0.5, 1]
+    runs = []
+    for threads in (1, 3, 3, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        runs.append(results(*arguments, solver=relode.Adaptive(per_sample=per_sample), gradient="adjoint"))
+    torch.testing.assert_close(runs[2:], [runs[1]] * 2, rtol=0, atol=0)
+    assert_agree(runs[1], runs[0], 1e-9)
+    assert torch.equal(runs[1][0], runs[0][0])
+    assert not torch.equal(runs[1][2], runs[0][2]), "the threads sum in another order"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_wide_layers_give_pytorchs_gradients(seed):
+    draw = random.Random(seed)
+    width, hidden = draw.choice([1, 3, 9, 20]), [draw.choice([47, 64, 130]), draw.choice([65, 128, 150])]
+    dtype, batch = draw.choice([torch.float32, torch.float64]), draw.choice([1, 7, 40])
+    field = relode.MLPField(
+        width, hidden, linear=True, nodes=draw.choice([1, 2]), control="piecewise_linear"
+    ).to(dtype)
+    for weight in field.parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    options = {"solver": FixedStep("heun2", 2), "gradient": draw.choice(["direct", "checkpoint", "adjoint"])}
+    arguments = field, torch.randn(batch, width, dtype=dtype), [0, 1]
+    found, expected = (results(*arguments, backend=backend, **options) for backend in ("fused", "torch"))
+    assert_agree(found, expected, 1e-12 if dtype == torch.float64 else 1e-4)
+
+
 def test_memory_is_used_again_only_when_nothing_refers_to_it(monkeypatch):
     monkeypatch.setattr("relode.ode.cpu.memory.LEAST_KEPT", 0)
     field, starts, solver = (
@@ -162,19 +194,12 @@ def hooked(nodes):
 @pytest.mark.parametrize(("nodes", "backend"), [(1, "fused"), (2, "torch")])
 def test_a_changed_field_is_not_run_as_the_built_in_one(make, nodes, backend):
     field, y0, stats = make(nodes), torch.randn(3, 2), relode.Stats()
-    end = solve(field, y0, [0, 0.5], solver=FixedStep("euler"), stats=stats)[-1]
+    end = solve(field, y0, [0, 0.5, 0.6, 0.7, 0.8, 1], solver=FixedStep("euler"), stats=stats)[1]
     torch.testing.assert_close(end, y0 + torch.tanh(y0 @ field.weight[0].T))
     assert stats.backend == backend
     if backend == "torch":
         with pytest.raises(relode.InputError, match="changes a built-in one"):
             solve(field, y0, [0, 1], solver=FixedStep("euler"), backend="fused")
-
-
-@pytest.mark.parametrize(("width", "backend"), [(3, "fused"), (512, "torch")])
-def test_auto_leaves_wide_layers_to_pytorch(width, backend):
-    stats = relode.Stats()
-    solve(relode.LayerField(width), torch.randn(3, width), [0, 1], solver=FixedStep(), stats=stats)
-    assert stats.backend == backend
 
 
 def test_a_weight_of_another_shape_is_refused_and_not_read_past_its_end():

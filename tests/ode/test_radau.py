@@ -7,6 +7,8 @@ import relode
 from relode.ode.eager.implicit import implicit_step
 from relode.ode.methods.radau import TABLEAU
 
+BACKENDS = pytest.mark.parametrize("backend", ["fused", "torch"])
+
 
 def robertson(t, y, k=(0.04, 3e7, 1e4)):
     first, second = k[0] * y[0] - k[2] * y[1] * y[2], k[1] * y[1] ** 2
@@ -55,15 +57,19 @@ def test_the_method_has_the_fifth_order():
         (hires, [1, 0, 0, 0, 0, 0, 0, 0.0057], [0, 5, 321.8122]),
     ],
 )
-def test_stiff_problems_agree_with_scipys_radau(slope, start, times):
+@BACKENDS
+def test_stiff_problems_agree_with_scipys_radau(slope, start, times, backend):
     expected = solve_ivp(slope, (0, times[-1]), start, "Radau", times, rtol=1e-8, atol=1e-14).y.T
     solver = relode.Adaptive("radau5", 1e-4, 1e-10)
-    found = relode.solve(lambda t, y: torch.stack(slope(t, y)), doubles(start), times, solver=solver)
+    found = relode.solve(
+        lambda t, y: torch.stack(slope(t, y)), doubles(start), times, solver=solver, backend=backend
+    )
     np.testing.assert_allclose(found, expected, rtol=2e-4)
 
 
 @pytest.mark.parametrize("gradient", ["direct", "checkpoint"])
-def test_a_stiff_gradient_agrees_with_differences_of_scipys_solutions(gradient):
+@BACKENDS
+def test_a_stiff_gradient_agrees_with_differences_of_scipys_solutions(gradient, backend):
     def end(k):
         return solve_ivp(robertson, (0, 40), [1, 0, 0], "LSODA", args=(k,), rtol=1e-11, atol=1e-16).y[0, -1]
 
@@ -76,6 +82,7 @@ def test_a_stiff_gradient_agrees_with_differences_of_scipys_solutions(gradient):
         [0, 40],
         solver=solver,
         gradient=gradient,
+        backend=backend,
     )
     states[-1, 0].backward()
     np.testing.assert_allclose(k.grad * k.detach(), expected, rtol=1e-4)
@@ -92,3 +99,44 @@ def test_samples_may_have_their_own_times_or_act_on_each_other():
     )
     np.testing.assert_allclose(found[-1], 2, rtol=1e-5)
     assert stats.forward_evaluations < 3000
+
+
+@pytest.mark.parametrize("gradient", ["direct", "checkpoint"])
+@pytest.mark.parametrize(
+    ("batch", "dtype", "tolerance"),
+    [(1, torch.float64, 1e-6), (9, torch.float64, 1e-6), (3, torch.float32, 1e-3)],
+)
+def test_the_kernels_give_pytorchs_steps_and_gradients(gradient, batch, dtype, tolerance):
+    field, y0 = relode.MLPField(3, [8]).to(dtype), torch.randn(batch, 3, dtype=dtype).requires_grad_()
+    rates = (10 ** (4 * torch.rand(batch, 3, dtype=dtype))).requires_grad_()
+
+    def results(backend):
+        options = {"solver": relode.Adaptive("radau5", 1e-4, 1e-5), "gradient": gradient, "backend": backend}
+        states = relode.solve(
+            lambda t, y: rates * (t.cos() - y) + 5 * field(t, y), y0, [0, 0.1, 1], **options
+        )
+        return states, *torch.autograd.grad(states.square().sum(), [y0, rates, *field.parameters()])
+
+    torch.testing.assert_close(results("fused"), results("torch"), rtol=tolerance, atol=tolerance)
+
+
+def test_a_large_system_keeps_its_factors_and_its_exact_gradient():
+    count, diffusion = 60, doubles(2000.0).requires_grad_()
+    differences = torch.eye(count).double().diff(dim=0)
+    laplacian, y0 = -differences.T @ differences, torch.rand(count).double()
+    solver = relode.Adaptive("radau5", 1e-6, 1e-8)
+    end = relode.solve(
+        lambda t, y: diffusion * (laplacian @ y), y0, [0, 0.1], solver=solver, backend="fused"
+    )[-1]
+    exact = torch.matrix_exp(0.1 * diffusion * laplacian) @ y0
+    found, expected = ((each, *torch.autograd.grad(each[0], diffusion)) for each in (end, exact))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+
+
+@BACKENDS
+def test_a_blow_up_is_found(backend):
+    with pytest.raises(relode.SolveError) as failure:
+        relode.solve(
+            lambda t, y: y**2, doubles([1.0]), [0, 2], solver=relode.Adaptive("radau5", 1e-3), backend=backend
+        )
+    assert failure.value.reason == "blow-up" and failure.value.time == pytest.approx(1, abs=1e-2)

@@ -14,7 +14,7 @@ def chosen_integrator(ode: OdeOptions, steps: int, max_step: float | None = None
     forward = ode.solver
     solver: Solver
     if forward.adaptive:
-        solver = Adaptive(forward.kind, **forward.given("rtol", "atol", "max_step", "budget"))
+        solver = Adaptive(forward.kind, **forward.given("rtol", "atol", "max_step", "budget", "per_sample"))
     else:
         if forward.given("steps", "max_step"):
             steps, max_step = forward.steps or 1, forward.max_step
@@ -47,6 +47,7 @@ def _solver_settings(solver: Solver) -> dict[str, Any]:
         "atol": solver.atol,
         "max_step": solver.max_step,
         "budget": solver.step_budget,
+        "per_sample": solver.per_sample,
     }
 
 

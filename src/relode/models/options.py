@@ -16,6 +16,7 @@ class SolverOptions(Options):
     rtol: Positive | None = None
     atol: Positive | None = None
     budget: Count | None = None
+    per_sample: bool | None = None
 
     @property
     def adaptive(self) -> bool:

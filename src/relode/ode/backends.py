@@ -4,23 +4,25 @@ import os
 from collections.abc import Sequence
 from functools import cache, partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from relode.compiler.graph.field import GraphField, Unguarded
 from relode.compiler.graph.module import GraphModule, module_field
-from relode.compiler.graph.operations import cost_of
 from relode.compiler.internals import is_traced
 from relode.compiler.tracing.recorded import Recording
 from relode.errors import InputError, suggest
+from relode.ode import costs
 from relode.ode.arguments import controls_in
 from relode.ode.eager.engine import EagerEngine
+from relode.ode.eager.independence import check_rows_are_independent
 from relode.ode.fields.base import ControlledField
 from relode.ode.fields.chain import chain_field, is_plain, is_unchanged
 from relode.ode.fields.conv import ConvField
 from relode.ode.methods.engine import Engine, Procedure
+from relode.ode.methods.radau import MOST_COUPLED
 from relode.ode.problem import Problem, Scheme, checked
 from relode.ode.solvers import Stats
 from relode.ode.tuples import Adapter
@@ -30,13 +32,10 @@ if TYPE_CHECKING:
     from relode.ode.cpu.linear import FusedJacobian
 
 BACKENDS = ("auto", "torch", "fused")
-# Past this many weights at one node, PyTorch's matrix products are the faster: the kernels' sums outgrow the cache.
-MOST_FUSED_WEIGHTS = 10_000 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 5000
-# Unless the multiplications of one evaluation, for at least 8 samples, take less time than PyTorch's calls do.
-SMALL_EVALUATION = 100 * MOST_FUSED_WEIGHTS
 # Numba's own switch, read here so that choosing PyTorch need not load Numba.
 IS_JIT_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
 TOO_WIDE = "the field is so wide that PyTorch is faster"
+TOO_SHORT = "the solve is too short to repay a recording of the field"
 UNGUARDED = "the field met an index out of range, an integer that its floats cannot hold, or a NaN"
 WRAPS_A_CONTROL = "the field wraps or changes a built-in one whose weights have several nodes"
 
@@ -68,13 +67,16 @@ class Choice(NamedTuple):
 
         return FusedJacobian(self.field, scheme, y0)
 
-    def engine(self, problem: Problem, stats: Stats) -> Engine:
+    def engine(self, scheme: Scheme, stats: Stats) -> Engine:
+        problem = scheme.problem
         if self.field is None:
+            if problem.own_steps:
+                check_rows_are_independent(scheme)
             return EagerEngine.of(problem, stats, self.recording)
         from relode.ode.cpu.engine import FusedEngine
 
         reads_time = self.recording.reads_time if self.recording else self.reads_time
-        return FusedEngine.of(self.field, problem, stats, reads_time)
+        return FusedEngine.of(self.field, problem, stats, reads_time, scheme.tableau.is_implicit)
 
 
 def run(problem: Problem, procedure: Procedure, backend: str, stats: Stats) -> Tensor:
@@ -82,13 +84,13 @@ def run(problem: Problem, procedure: Procedure, backend: str, stats: Stats) -> T
     schemes = [Scheme(problem, stepper.grid, stepper.tableau) for stepper in procedure.steppers]
     choice, counted = choose(backend, problem, schemes).settle(backend, stats), stats.forward_evaluations
     try:
-        return choice.engine(problem, stats).solve(procedure)
+        return choice.engine(schemes[0], stats).solve(procedure)
     except Unguarded:
         assert choice.field is not None
         choice.field.uncount()
         stats.forward_evaluations = counted
     in_pytorch = Choice(None, UNGUARDED, choice.recording).settle(backend, stats)
-    return in_pytorch.engine(problem, stats).solve(procedure)
+    return in_pytorch.engine(schemes[0], stats).solve(procedure)
 
 
 @cache
@@ -107,12 +109,22 @@ def check_backend(backend: str) -> None:
 def choose(backend: str, problem: Problem, schemes: Sequence[Scheme], at_any_width: bool = False) -> Choice:
     """For a solve by `schemes[0]`, and perhaps an adjoint by the second. Where each sample has derivatives of its
     own, the kernels win `at_any_width`, since no matrix product is shared."""
+    is_implicit = schemes[0].tableau.is_implicit
+    choice = _choose(backend, problem, schemes, at_any_width or is_implicit)
+    if is_implicit and choice.field is not None and problem.y0.numel() > choice.field.samples * MOST_COUPLED:
+        return Choice(
+            None, f"over {MOST_COUPLED:,} entries of the state may act on each other", choice.recording
+        )
+    return choice
+
+
+def _choose(backend: str, problem: Problem, schemes: Sequence[Scheme], at_any_width: bool) -> Choice:
     field, y0, scheme = problem.field, problem.y0, schemes[0]
     reason = "backend=torch was asked for" if backend == "torch" else _obstacle(problem, schemes)
     at_any_width |= backend == "fused"
     inputs = None if problem.drive is None else problem.drive.coefficients
     if is_unchanged(field):
-        if reason is None and not at_any_width and field.chain.weights > MOST_FUSED_WEIGHTS:
+        if reason is None and not at_any_width and not costs.suits_chain(field.chain, y0):
             reason = TOO_WIDE
         return Choice(None, reason) if reason else Choice(chain_field(field, y0, inputs))
     is_open = reason is None and problem.time_dtype is None
@@ -121,18 +133,23 @@ def choose(backend: str, problem: Problem, schemes: Sequence[Scheme], at_any_wid
         return Choice(own, reads_time=reads_time)
     if type(field) is ConvField:
         return Choice(None, reason or "the kernels have no convolutions")
+    if (
+        reason is None
+        and not at_any_width
+        and not scheme.tableau.error
+        and scheme.evaluations <= costs.MOST_UNRECORDED
+    ):
+        reason = TOO_SHORT
     if is_traced() or not len(scheme.grid) or not y0.numel() or (reason and not scheme.tableau.error):
         return Choice(None, reason)
     # An adaptive solver also needs to know whether the field reads the time.
     time, arguments = scheme.arguments(0, 0.0, y0, {})
-    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    call = partial(_call, time, field, arguments[len(tensors) :])
     recording = Recording(
-        field.field if isinstance(field, Adapter) else field,
-        call,
-        tensors,
-        problem.shapes or [tuple(y0.shape)],
-        reason is None,
+        field=field.field if isinstance(field, Adapter) else field,
+        call=partial(time.call, field),
+        arguments=arguments,
+        parts=problem.shapes or [tuple(y0.shape)],
+        watched=reason is None,
     )
     checked(recording.value, y0)
     if reason is None and any(
@@ -141,7 +158,7 @@ def choose(backend: str, problem: Problem, schemes: Sequence[Scheme], at_any_wid
         reason = WRAPS_A_CONTROL
     if reason is None and problem.time_dtype is not None and recording.reads_time:
         reason = f"{y0.dtype} cannot tell the times apart"
-    return Choice(None, reason, recording) if reason else _recorded_choice(recording, at_any_width)
+    return Choice(None, reason, recording) if reason else _recorded_choice(recording, y0, at_any_width)
 
 
 def choose_for_jacobian(backend: str, scheme: Scheme, y0: Tensor, each: bool) -> Choice:
@@ -158,19 +175,14 @@ def choose_for_jacobian(backend: str, scheme: Scheme, y0: Tensor, each: bool) ->
     return choice
 
 
-def _recorded_choice(recording: Recording, at_any_width: bool) -> Choice:
-    def is_too_wide(weights: int, work: int) -> bool:
-        return not at_any_width and weights > MOST_FUSED_WEIGHTS and max(work, 8 * weights) > SMALL_EVALUATION
-
-    found = TOO_WIDE if is_too_wide(*recording.dense_work) else recording.graph_field()
+def _recorded_choice(recording: Recording, y0: Tensor, insists: bool) -> Choice:
+    work = recording.analysis.work
+    found = recording.graph_field(insists) if insists or costs.compiles_quickly(work.weights) else TOO_WIDE
     if isinstance(found, str):
         return Choice(None, found, recording)
-    products, cost = cost_of(found.graph)
-    return (
-        Choice(None, TOO_WIDE, recording)
-        if is_too_wide(products, cost * found.samples)
-        else Choice(found, None, recording)
-    )
+    if insists or costs.suits_graph(found.graph, found.samples, work, y0.dtype):
+        return Choice(found, None, recording)
+    return Choice(None, TOO_WIDE, recording)
 
 
 def _state_obstacle(y0: Tensor) -> str | None:
@@ -195,20 +207,14 @@ def _obstacle(problem: Problem, schemes: Sequence[Scheme]) -> str | None:
         return reason
     if len(grid) == 0:
         return "there is nothing to solve"
-    if any(scheme.tableau.is_implicit for scheme in schemes):
-        return "radau5 takes its steps in PyTorch"
-    if problem.trainable_inputs:
-        return "the kernels give no gradient for the inputs or the times"
+    if any(scheme.tableau.is_implicit for scheme in schemes[1:]):
+        return "radau5 solves the adjoint equation in PyTorch"
+    if (problem.own_steps or grid.points.shape[1] > 1) and problem.y0.ndim != 2:
+        return "with times or steps of their own, the kernels need a state of shape (batch, width)"
     if grid.points.shape[1] > 1:
-        if problem.y0.ndim != 2:
-            return "with times of their own, the kernels need a state of shape (batch, width)"
         is_adaptive = any(scheme.tableau.error for scheme in schemes)
         if is_adaptive and any(
             control.kind == "piecewise_constant" for control in controls_in(problem.field)
         ):
             return "with times of their own, adaptive steps on the kernels cannot follow weights that jump"
     return None
-
-
-def _call(time: Any, field: Any, others: Sequence[Any], *tensors: Tensor) -> Any:
-    return time.call(field, *tensors, *others)

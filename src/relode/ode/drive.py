@@ -46,6 +46,14 @@ class Drive:
     def trainable(self) -> list[Tensor]:
         return [self.coefficients] if self.coefficients.requires_grad else []
 
+    def joined(self) -> Tensor:
+        """The coefficients of all `signals`, side by side."""
+        return self.coefficients
+
+    def signals(self, interval: int, fraction: np.ndarray, state: Tensor) -> list[Tensor]:
+        """What the field is called with, after t and y."""
+        return [self.at(interval, fraction, state)]
+
     def at(self, interval: int, fraction: np.ndarray, state: Tensor) -> Any:
         *lower, value = self.coefficients[interval].unbind()
         for coefficient in reversed(lower):

@@ -13,6 +13,7 @@ from relode.ode.arguments import Times
 from relode.ode.drive import Drive
 from relode.ode.solve import DEFAULT_SOLVER, check_choices, solve
 from relode.ode.solvers import Adaptive, FixedStep, Solver, Stats
+from relode.ode.tolerances import changed
 
 # The finer solver has this many times the fixed steps, or tolerances this many times tighter, but above round-off.
 FINER_STEPS, FINER_TOLERANCES, LEAST_TOLERANCE = 4, 1000, 1e-13
@@ -88,11 +89,11 @@ class Integrator:
         """A solver whose error is negligible beside this one's."""
         solver = self.solver
         if isinstance(solver, Adaptive):
-            return Adaptive(
+            return dataclasses.replace(
+                solver,
                 method=solver.method if solver.method in ("dopri8", "radau5") else "dopri5",
-                rtol=max(solver.rtol / FINER_TOLERANCES, LEAST_TOLERANCE),
-                atol=max(solver.atol / FINER_TOLERANCES, LEAST_TOLERANCE),
-                max_step=solver.max_step,
+                rtol=changed(solver.rtol, _finer),
+                atol=changed(solver.atol, _finer),
                 budget=10 * solver.step_budget,
             )
         return FixedStep(
@@ -100,6 +101,10 @@ class Integrator:
             steps=min(FINER_STEPS * solver.steps, limits.STEPS),
             max_step=solver.max_step and solver.max_step / FINER_STEPS,
         )
+
+
+def _finer(tolerance: float) -> float:
+    return max(tolerance / FINER_TOLERANCES, LEAST_TOLERANCE)
 
 
 def uncounted(integrator: Integrator | None, **changes: Any) -> AbstractContextManager[None]:

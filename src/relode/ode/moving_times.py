@@ -40,8 +40,10 @@ def with_moving_times(problem: Problem, times: Tensor, points: np.ndarray, hold:
             f"solve has no gradient for times where {obstacle}. Detach them, or scale the field by a parameter."
         )
     moves = (times - times.detach()).reshape(points.shape).to(problem.y0)
-    rates = moves.diff(dim=0) / moves.new_tensor(np.diff(points, axis=0))
-    drive = _Moves(torch.stack([moves[:-1], moves.diff(dim=0), rates], 1), problem.drive)
+    changes = moves.diff(dim=0)
+    rates = changes / moves.new_tensor(np.diff(points, axis=0))
+    terms = torch.stack([moves[:-1], rates, changes, torch.zeros_like(rates)], 1)
+    drive = _Moves(terms.unflatten(1, (2, 2)).movedim(2, -1), problem.drive)
     return problem._replace(field=_Moved(problem.field), drive=drive)
 
 
@@ -51,7 +53,7 @@ def _is_differentiated(tensor: Tensor) -> bool:
 
 
 class _Moves(Drive):
-    """For each interval: δ at its start, δ's change, and δ′. The field's own `inputs` come along."""
+    """Its two columns are δ and δ′. The field's own `inputs` come along."""
 
     def __init__(self, coefficients: Tensor, inputs: Drive | None) -> None:
         super().__init__(coefficients)
@@ -61,11 +63,22 @@ class _Moves(Drive):
     def trainable(self) -> list[Tensor]:
         return [self.coefficients, *(self.inputs.trainable if self.inputs else ())]
 
-    def at(self, interval: int, fraction: np.ndarray, state: Tensor) -> Any:
+    def joined(self) -> Tensor:
+        if self.inputs is None:
+            return self.coefficients
+        inputs = self.inputs.coefficients
+        inputs = inputs.reshape(*inputs.shape[:2], -1, inputs.shape[-1])
+        samples = max(inputs.shape[2], self.coefficients.shape[2])
+        lines = nn.functional.pad(inputs, (0, 0, 0, 0, 0, 2 - inputs.shape[1]))
+        return torch.cat([part.expand(-1, -1, samples, -1) for part in (self.coefficients, lines)], -1)
+
+    def signals(self, interval: int, fraction: np.ndarray, state: Tensor) -> list[Tensor]:
         shape = () if self.coefficients.shape[2] == 1 else (-1, *[1] * (state.ndim - 1))
-        start, change, rate = (part.reshape(shape) for part in self.coefficients[interval])
-        inputs = [self.inputs.at(interval, fraction, state)] if self.inputs else []
-        return start + spread(fraction, state) * change, rate, *inputs
+        start, rate, change, _ = (
+            part.reshape(shape) for part in self.coefficients[interval].mT.flatten(0, 1)
+        )
+        inputs = self.inputs.signals(interval, fraction, state) if self.inputs else []
+        return [start + spread(fraction, state) * change, rate, *inputs]
 
 
 class _Moved(nn.Module):
@@ -73,7 +86,6 @@ class _Moved(nn.Module):
         super().__init__()
         self.field, self.separable = field, getattr(field, "separable", False)
 
-    def forward(self, t: Tensor, y: Tensor, signals: tuple[Tensor, ...]) -> Tensor:
-        move, rate, *inputs = signals
+    def forward(self, t: Tensor, y: Tensor, move: Tensor, rate: Tensor, *inputs: Tensor) -> Tensor:
         slope = self.field(t + move, y, *inputs)
         return slope * (1 + rate) if isinstance(slope, Tensor) and slope.shape == y.shape else slope

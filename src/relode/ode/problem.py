@@ -12,7 +12,7 @@ from relode.compiler.internals import was_written
 from relode.errors import InputError
 from relode.ode.drive import Drive
 from relode.ode.methods.grid import Grid
-from relode.ode.methods.step_control import time_at
+from relode.ode.methods.step_control import clear_of_ends, time_at
 from relode.ode.methods.tableaus import Tableau
 from relode.ode.step_time import StepTime, spread
 
@@ -22,7 +22,8 @@ Field = Callable[..., Tensor]
 class Problem(NamedTuple):
     """y′ = field(t, y[, u]) from y0. If the state is a tuple made flat, `shapes` are those of its parts.
 
-    `t` has the state's dtype, unless `time_dtype` names another.
+    `t` has the state's dtype, unless `time_dtype` names another. It has a row for each of y's if those have
+    `own_times`, or take `own_steps`.
     """
 
     field: Field
@@ -30,6 +31,8 @@ class Problem(NamedTuple):
     drive: Drive | None = None
     time_dtype: torch.dtype | None = None
     shapes: Sequence[tuple[int, ...]] = ()
+    own_times: bool = False
+    own_steps: bool = False
 
     @property
     def parts(self) -> list[int]:
@@ -71,19 +74,25 @@ class Scheme(NamedTuple):
     def arguments(
         self, step: int, place: float, state: Tensor, memo: dict[Any, Any]
     ) -> tuple[StepTime, list[Any]]:
-        """The step's time and (t, y) or (t, y, u), at `place` of the way through it."""
+        """The step's time and (t, y) with any signals, at `place` of the way through it."""
         grid, is_adaptive = self.grid, bool(self.tableau.error)
         start, end = grid.points[step], grid.points[step + 1]
         if len(start) == 1:
-            time = np.array([time_at(start.item(), end.item(), place, is_adaptive)])
+            instant = time_at(start.item(), end.item(), place, is_adaptive)
+            if grid.margin:
+                instant = clear_of_ends(instant, start.item(), end.item(), grid.margin)
+            time = np.array([instant])
         else:
             time = grid.times_at(step, place, is_adaptive)
-            if is_adaptive:  # its segments then do not follow a control's pieces, so the time decides
-                start = end = time
-        arguments = [spread(time, state, self.problem.time_dtype), state]
+            if is_adaptive and self.problem.own_times:
+                start = end = time  # The segments then do not follow a control's pieces, so the time decides.
+        t = spread(time, state, self.problem.time_dtype)
+        if self.problem.own_steps and not t.ndim:
+            t = t.expand(len(state), *[1] * (state.ndim - 1)).clone()
+        arguments = [t, state]
         if self.drive is not None:
             fraction = grid.offsets[step] + place * grid.shares[step]
-            arguments.append(self.drive.at(int(grid.intervals[step]), fraction, state))
+            arguments += self.drive.signals(int(grid.intervals[step]), fraction, state)
         return StepTime(start, end, time, memo), arguments
 
     def evaluate(self, step: int, place: float, state: Tensor, memo: dict[Any, Any]) -> Tensor:

@@ -28,7 +28,8 @@ from relode.ode.moving_times import movable, with_moving_times
 from relode.ode.problem import Problem, Scheme
 from relode.ode.solvers import Adaptive, Solver, Stats
 from relode.ode.switches import with_switches
-from relode.ode.tuples import TupleField, joined, parted, shapes_of
+from relode.ode.tolerances import StateShape
+from relode.ode.tuples import TupleField, joined, joined_by_row, parted, parted_by_row, shapes_of
 
 GRADIENTS = ("direct", "adjoint", "checkpoint")
 DEFAULT_SOLVER = Adaptive()
@@ -84,16 +85,28 @@ def solve(
     if torch.jit.is_tracing():
         raise InputError("torch.jit.trace cannot follow a solve. Use torch.export, with fixed steps.")
     shapes = shapes_of(y0) if isinstance(y0, tuple) else []
-    state, field = (joined(y0), TupleField(field, shapes)) if isinstance(y0, tuple) else (y0, field)
+    own_steps = solver.per_sample or (adjoint_solver or solver).per_sample
+    join, part = (joined_by_row, parted_by_row) if own_steps else (joined, parted)
+    state, field = (join(y0), TupleField(field, shapes)) if isinstance(y0, tuple) else (y0, field)
     moving = movable(times)
     points = read_times(times if moving is None else moving.detach(), state)
     check_precision(field, state)
+    if own_steps and not state.ndim:
+        raise InputError("With per_sample, y0 must have the samples as its first axis.")
     problem = Problem(
-        field, state, read_inputs(inputs, hold, points, state), time_dtype(points, state), shapes
+        field=field,
+        y0=state,
+        drive=read_inputs(inputs, hold, points, state),
+        time_dtype=time_dtype(points, state),
+        shapes=() if own_steps else shapes,
+        own_times=points.shape[1] > 1,
+        own_steps=own_steps,
     )
     if moving is not None and len(points) > 1:
         problem = with_moving_times(problem, moving, points, hold)
-    stepper: Stepper = solver.stepper(points, partial(breakpoints, field), problem.drive is not None)
+    stepper: Stepper = solver.stepper(
+        points, partial(breakpoints, field), problem.drive is not None, StateShape(tuple(state.shape), shapes)
+    )
     plan = None
     check_method(field, stepper.tableau)
     if isinstance(field, ControlledField) and field.control.nodes > 1:
@@ -119,7 +132,7 @@ def solve(
             "thousandth of their gaps. Count them from the first."
         )
     states = with_switches(states, problem, points)
-    return parted(states, shapes) if shapes else states
+    return part(states, shapes) if shapes else states
 
 
 def check_choices(solver: Solver, gradient: str, adjoint_solver: Solver | None, backend: str) -> None:

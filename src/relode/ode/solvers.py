@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from numbers import Real
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from relode.errors import InputError, suggest
 from relode.ode.methods import radau
 from relode.ode.methods.grid import ROUNDING, Grid, make_grid, make_segments
 from relode.ode.methods.pairs import PAIRS
-from relode.ode.methods.step_control import StepControl
+from relode.ode.methods.step_control import StepControl, Tolerance
 from relode.ode.methods.steppers import AdaptiveStepper, FixedStepper, StepsTaken
 from relode.ode.methods.tableaus import TABLEAUS, Tableau
+from relode.ode.tolerances import StateShape, Tolerances, read_tolerances, strictest
 
 ADAPTIVE = PAIRS | {"radau5": radau.TABLEAU}
 ADAPTIVE_METHODS = tuple(ADAPTIVE)
@@ -34,6 +36,7 @@ class FixedStep:
     method: str = "rk4"
     steps: int = 1
     max_step: float | None = None
+    per_sample: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.method not in TABLEAUS:
@@ -51,7 +54,9 @@ class FixedStep:
         """The adjoint's solver by default. Leapfrog cannot be that; the midpoint rule has the same order."""
         return replace(self, method="midpoint") if self.tableau.second_half else self
 
-    def stepper(self, times: np.ndarray, breaks: Callable[[], np.ndarray], has_inputs: bool) -> FixedStepper:
+    def stepper(
+        self, times: np.ndarray, breaks: Callable[[], np.ndarray], has_inputs: bool, state: StateShape
+    ) -> FixedStepper:
         return FixedStepper(make_grid(times, self.steps, self.max_step), self.tableau)
 
     def stepper_over(self, segments: Grid) -> FixedStepper:
@@ -68,22 +73,26 @@ class Adaptive:
     """Steps chosen so that the local error stays under atol + rtol·|y|.
 
     `budget` is the number of steps, rejected ones included, that may be tried between two
-    consecutive output times.
+    consecutive output times. A tolerance is one number, or numbers that broadcast to the state; for a tuple as the state
+    it may have an entry for each part. With `per_sample`, each row of the state takes its own steps.
     """
 
     method: str = "dopri5"
-    rtol: float = 1e-7
-    atol: float = 1e-9
+    rtol: Tolerances = 1e-7
+    atol: Tolerances = 1e-9
     max_step: float | None = None
     budget: int | None = None
+    per_sample: bool = False
 
     def __post_init__(self) -> None:
         if self.method not in ADAPTIVE_METHODS:
             raise InputError(
                 f"'{self.method}' is not an adaptive method. {suggest(self.method, ADAPTIVE_METHODS)}"
             )
-        _check_positive("rtol", self.rtol)
-        _check_positive("atol", self.atol)
+        for name in ("rtol", "atol"):
+            object.__setattr__(self, name, read_tolerances(name, getattr(self, name)))
+        if not isinstance(self.per_sample, bool):
+            raise InputError(f"per_sample must be True or False, not {self.per_sample!r}.")
         if self.max_step is not None:
             _check_positive("max_step", self.max_step)
         if self.budget is not None:
@@ -99,7 +108,7 @@ class Adaptive:
         return self
 
     def stepper(
-        self, times: np.ndarray, breaks: Callable[[], np.ndarray], has_inputs: bool
+        self, times: np.ndarray, breaks: Callable[[], np.ndarray], has_inputs: bool, state: StateShape
     ) -> AdaptiveStepper:
         """No step crosses one of `breaks()`, nor an output time if there are inputs."""
         if self.max_step and (np.abs(np.diff(times, axis=0)) > self.max_step * limits.STEPS).any():
@@ -107,17 +116,22 @@ class Adaptive:
                 f"solver.max_step={self.max_step:g} needs more than {limits.STEPS:,} steps between two output "
                 "times. Raise it."
             )
-        return self._stepper(make_segments(times, breaks(), has_inputs or self.method in STOPPING_AT_OUTPUTS))
+        stops_at_outputs = has_inputs or self.per_sample or self.method in STOPPING_AT_OUTPUTS
+        tolerances = (state.spread(name, getattr(self, name)) for name in ("rtol", "atol"))
+        return self._stepper(make_segments(times, breaks(), stops_at_outputs), *tolerances)
 
     def stepper_over(self, segments: Grid) -> AdaptiveStepper:
-        return self._stepper(segments.with_all_outputs())
+        """For the adjoint, whose unknowns are not the state's alone, and so take the strictest tolerances."""
+        return self._stepper(segments.with_all_outputs(), strictest(self.rtol), strictest(self.atol))
 
-    def _stepper(self, segments: Grid) -> AdaptiveStepper:
-        rtol, atol, max_step, budget = map(
-            float, (self.rtol, self.atol, self.max_step or math.inf, self.step_budget)
-        )
-        control = StepControl(
-            rtol, atol, max_step, budget, gives_up_early=not self.budget and self.method in PAIRS
+    def _stepper(self, segments: Grid, rtol: Tolerance, atol: Tolerance) -> AdaptiveStepper:
+        control = StepControl.of(
+            rtol,
+            atol,
+            max_step=float(self.max_step or math.inf),
+            budget=float(self.step_budget),
+            gives_up_early=not self.budget and self.method in PAIRS,
+            per_sample=self.per_sample,
         )
         return AdaptiveStepper(segments, ADAPTIVE[self.method], control)
 
@@ -134,8 +148,8 @@ class Replay(Adaptive):
     def rewind(self) -> None:
         self.steps_taken.solves = 0
 
-    def _stepper(self, segments: Grid) -> AdaptiveStepper:
-        return replace(super()._stepper(segments), replayed=self.steps_taken)
+    def _stepper(self, segments: Grid, rtol: Tolerance, atol: Tolerance) -> AdaptiveStepper:
+        return replace(super()._stepper(segments, rtol, atol), replayed=self.steps_taken)
 
 
 Solver = FixedStep | Adaptive

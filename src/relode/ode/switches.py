@@ -143,11 +143,8 @@ class _Path:
         control = StepControl(RTOL, ATOL * size, budget=BUDGET, estimates_first_step=True)
         plain = problem._replace(y0=start)
         with torch.no_grad():
-            engine = (
-                choose("auto", plain, [Scheme(plain, intervals, TABLEAU)])
-                .settle("auto")
-                .engine(plain, Stats())
-            )
+            scheme = Scheme(plain, intervals, TABLEAU)
+            engine = choose("auto", plain, [scheme]).settle("auto").engine(scheme, Stats())
             try:
                 self.steps = AdaptiveStepper(intervals, TABLEAU, control).run(engine, start, False).steps()
             except SolveError as error:

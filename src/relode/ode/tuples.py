@@ -46,8 +46,11 @@ class Adapter(nn.Module):
 
 
 class TupleField(Adapter):
+    """Its state is flat, or else `joined_by_row`."""
+
     def forward(self, t: Tensor, y: Tensor, *inputs: Tensor) -> Tensor:
-        slopes = self.field(t, parted(y, self.shapes), *inputs)
+        join, part = (joined, parted) if y.ndim == 1 else (joined_by_row, parted_by_row)
+        slopes = self.field(t, part(y, self.shapes), *inputs)
         found = (
             [tuple(getattr(slope, "shape", ["?"])) for slope in slopes]
             if isinstance(slopes, tuple | list)
@@ -58,4 +61,16 @@ class TupleField(Adapter):
             raise InputError(
                 f"The field must return tensors of the state's shapes {self.shapes}, not {given}."
             )
-        return joined(slopes)
+        return join(slopes)
+
+
+def joined_by_row(parts: Sequence[Tensor]) -> Tensor:
+    """For samples that take their own steps, and so must stay rows."""
+    if any(part.shape[:1] != parts[0].shape[:1] or not part.ndim for part in parts):
+        raise InputError("With per_sample, every part of the state must have the samples as its first axis.")
+    return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+
+
+def parted_by_row(rows: Tensor, shapes: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
+    parts = rows.split([math.prod(shape[1:]) for shape in shapes], -1)
+    return tuple(part.reshape(*rows.shape[:-2], *shape) for part, shape in zip(parts, shapes, strict=True))

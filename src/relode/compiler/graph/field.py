@@ -27,7 +27,7 @@ class GraphField:
     graph: Graph
     weights: Sequence[Tensor]
     samples: int
-    data: Sequence[Tensor | np.ndarray] = ()
+    data: Sequence[Tensor | float] = ()
     layout: np.ndarray | None = None
     own: Tensor | None = None
     nodes: int = 1
@@ -56,14 +56,20 @@ class GraphField:
         parameters = torch.cat([data[:0], *(weight.reshape(-1).to(data) for weight in sources[:count])])[None]
         layout = None if self.layout is None else torch.from_numpy(self.layout)
 
-        def field(t: Tensor, y: Tensor, u: Tensor | None = None) -> Tensor:
+        def field(t: Tensor, y: Tensor, *signals: Tensor) -> Tensor:
             rows = y.reshape(self.samples, -1) if layout is None else y.reshape(-1)[layout]
             given = {"state": torch.cat([rows, *sources[count:]], 1), "time": t.reshape(-1, 1).to(y)}
             given |= {"parameter": parameters, "data": data[None]}
-            slope = interpreter(given if u is None else given | {"input": u.reshape(self.samples, -1)})
-            slope = slope[:, : rows.shape[1]]
+            if signals:
+                given["input"] = torch.cat([self._by_sample(signal) for signal in signals], 1)
+            slope = interpreter(given)[:, : rows.shape[1]]
             return (slope if layout is None else slope.reshape(-1)[layout.reshape(-1).argsort()]).reshape(
                 y.shape
             )
 
         return field
+
+    def _by_sample(self, signal: Tensor) -> Tensor:
+        """It has a row for each sample, or else is the same for all."""
+        rows = signal.reshape(-1, signal.shape[-1] if signal.ndim else 1)
+        return rows if len(rows) == self.samples else rows[:1].expand(self.samples, -1)

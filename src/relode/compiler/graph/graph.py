@@ -55,6 +55,10 @@ class Value:
     def reshape(self, *shape: int) -> "Value":
         return Value(self.graph, self.slots.reshape(shape))
 
+    def split(self, parts: int) -> list["Value"]:
+        """Along the last axis."""
+        return [Value(self.graph, slots) for slots in np.split(self.slots, parts, axis=-1)]
+
     def apply(self, op: str, *others: Operand) -> "Value":
         return self.graph.apply(op, self, *others)
 

@@ -42,6 +42,12 @@ def _by_exponent(d: Value, result: Value, a: Value, b: Value) -> Value:
     return (a.apply("equal", 0) * (b >= 0)).where(0, d * result * a.apply("log"))
 
 
+def _radius_squared(a: Value, b: Value) -> Value:
+    """But 1 at the origin, where an angle then has the gradient zero."""
+    square = a * a + b * b
+    return square.apply("equal", 0).where(1, square)
+
+
 OPERATIONS = {
     "copy": Operation(lambda x: x, (_same,)),
     "detach": Operation(Tensor.detach, (None,)),
@@ -71,6 +77,11 @@ OPERATIONS = {
     "sin": Operation(torch.sin, (lambda d, r, x: d * x.apply("cos"),), 20),
     "cos": Operation(torch.cos, (lambda d, r, x: -d * x.apply("sin"),), 20),
     "atan": Operation(torch.atan, (lambda d, r, x: d / (x * x + 1),), 200),
+    "atan2": Operation(
+        torch.atan2,
+        (lambda d, r, a, b: d * b / _radius_squared(a, b), lambda d, r, a, b: -d * a / _radius_squared(a, b)),
+        200,
+    ),
     "erf": Operation(torch.erf, (lambda d, r, x: d * (-x * x).apply("exp") * (2 / math.sqrt(math.pi)),), 50),
     "tanh": Operation(torch.tanh, (lambda d, r, x: d * (1 - r * r),), 20),
     "sigmoid": Operation(torch.sigmoid, (lambda d, r, x: d * r * (1 - r),), 25),

@@ -184,6 +184,7 @@ CODE: dict[str, Callable[..., Vector]] = {
     "sin": lambda x: _wave(x, "sin", 0.0),
     "cos": lambda x: _wave(x, "cos", 0.5),
     "atan": lambda x: x.function.library("atan", x),
+    "atan2": lambda a, b: a.function.library("atan2", a, b),
     "erf": _erf,
     "tanh": _tanh,
     "sigmoid": lambda x: 1 / (1 + _exp(-x)),

@@ -79,7 +79,7 @@ class Writer:
         sources: Sequence[np.ndarray],
         targets: Sequence[np.ndarray],
     ) -> None:
-        """targets = compute(*sources), entry by entry. Each target is contiguous."""
+        """targets = compute(*sources), entry by entry. Each target steps evenly."""
         lengths = nesting([*sources, *targets])
         accesses = [self.access(addresses.reshape(lengths)) for addresses in (*sources, *targets)]
         with self.outer(accesses, lengths[:-1]) as inner:
@@ -88,7 +88,7 @@ class Writer:
                     self.prefetch_record(access)
                 results = compute(*(self.load(access, count) for access in here[: len(sources)]))
                 for result, access in zip(results, here[len(sources) :], strict=True):
-                    self.function.store(result, access.pointer)
+                    self.function.store(result, access.pointer, access.strides[0] if self.lanes == 1 else 1)
 
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
         runs, first = list[slice](), 0

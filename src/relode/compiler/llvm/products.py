@@ -233,13 +233,21 @@ def _add_matrix_product(writer: Writer, accesses: list[Access], lengths: tuple[i
             with function.loop(writer.lanes) as lane:
                 by_column = function.moved(panel.pointer, lane, width)
                 by_row = function.moved(row_factors.pointer, lane, int(of_row.memory not in SHARED))
-                of_rows = [function.load(function.moved(by_row, row, of_row.strides[0]), side, 0) for row in range(count)]
-                of_columns = {first: function.load(function.moved(by_column, first), side) for first in range(0, used, side)}
+                of_rows = [
+                    function.load(function.moved(by_row, row, of_row.strides[0]), side, 0)
+                    for row in range(count)
+                ]
+                of_columns = {
+                    first: function.load(function.moved(by_column, first), side)
+                    for first in range(0, used, side)
+                }
                 for (row, first), total in zip(parts, sums, strict=True):
                     function.store(function.load(total, side) + of_rows[row] * of_columns[first], total)
             for (_, first), place, total in zip(parts, places, sums, strict=True):
                 added = function.load(total, side).shuffled(range(min(side, used - first)))
-                function.store(function.load(place, added.width, tile.strides[0]) + added, place, tile.strides[0])
+                function.store(
+                    function.load(place, added.width, tile.strides[0]) + added, place, tile.strides[0]
+                )
 
 
 def _panels(writer: Writer, source: Access, columns: int, width: int) -> Access:

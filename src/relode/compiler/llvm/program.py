@@ -4,6 +4,8 @@ Each is a function `(record, result, scratch, seed, weights, other)` of pointers
 
 - `value`: result = f. The record starts with y, t and u, which the stepper fills in; this adds what the others read.
 - `pull`: result = (∂f/∂y)ᵀ·seed, and the gradient at `other` += (∂f/∂θ)ᵀ·seed.
+  If the program `pulls_inputs`, this leaves (∂f/∂u)ᵀ·seed at the start of `scratch`, laid out as u is in the record.
+- `pull state`: that result alone.
 - `push`: result = (∂f/∂y)·seed + (∂f/∂θ)·other.
 
 `weights` holds the graph's parameters, and then its data.
@@ -25,6 +27,7 @@ from relode.compiler.llvm.loops import SPAN, VECTOR, Writer
 from relode.timing import off_the_clock
 
 RECORDS_AHEAD = 4  # enough to cover the latency of memory
+NO_SLOTS = np.arange(0)
 MOST_PROGRAMS = 256  # that stay compiled
 
 
@@ -35,10 +38,11 @@ class Routine(NamedTuple):
     known: int
     results: np.ndarray
     contributions: Sequence[Contribution] = ()
+    signals: np.ndarray = NO_SLOTS  # further results, for the start of the scratch memory
 
     def nodes(self) -> list[Node]:
         factors = [slots for part in self.contributions for slots in part[1:]]
-        return self.graph.needed_for([self.results, *factors], self.known)
+        return self.graph.needed_for([self.results, self.signals, *factors], self.known)
 
 
 class Compiled(NamedTuple):
@@ -53,22 +57,21 @@ def vectors_for(numbers: int) -> int:
 class Program:
     """Routines are compiled when first asked for. Sizes named `state`, `record` and `pitch` count vectors."""
 
-    def __init__(self, graph: Graph, dtype: np.dtype, lanes: int) -> None:
+    def __init__(self, graph: Graph, dtype: np.dtype, lanes: int, pulls_inputs: bool) -> None:
         self.graph, self.dtype, self.lanes = graph, dtype, lanes
         state, parameters = graph.sources("state"), graph.sources("parameter")
         self.width, self.parameters, self.inputs = len(state), len(parameters), len(graph.sources("input"))
         self.weights = self.parameters + len(graph.sources("data"))
-        self.state, self.pitch, self.cost = (
-            vectors_for(self.width * lanes),
-            vectors_for(lanes),
-            cost_of(graph)[1],
-        )
+        self.state, self.pitch = vectors_for(self.width * lanes), vectors_for(lanes)
+        self.cost = cost_of(graph)[1]
         self._routines = {"value": Routine(graph, 0, graph.slope)}
         backward, forward = graph.extended(), graph.extended()
         seed = backward.append("seed", self.width).slots
-        self._routines["pull"] = Routine(
-            backward, graph.size, *pull_back(backward, graph.slope, seed, state, parameters)
-        )
+        sources = np.concatenate([state, graph.sources("input") if pulls_inputs else NO_SLOTS])
+        pulled, contributions = pull_back(backward, graph.slope, seed, sources, parameters)
+        of_state, of_inputs = np.split(pulled, [self.width])
+        self._routines["pull"] = Routine(backward, graph.size, of_state, contributions, of_inputs)
+        self._routines["pull state"] = Routine(backward, graph.size, of_state)
         changes = [forward.append("seed", self.width).slots, forward.append("change", self.parameters).slots]
         moved = push_forward(
             forward, graph.slope, np.concatenate([state, parameters]), np.concatenate(changes)
@@ -108,6 +111,8 @@ class Program:
         writer = Writer(self.dtype, lanes, np.concatenate(list(graph.constants.values())))
         if routine.contributions:  # a processor does not foresee a walk backward through the records
             writer.upcoming = -RECORDS_AHEAD * self.record * VECTOR
+        signals = loops.SCRATCH * SPAN + VECTOR * self.pitch * np.arange(len(routine.signals))
+        writer.scratch = VECTOR * self.pitch * len(signals)
         homes = np.concatenate([self._homes, np.full(graph.size - len(self._homes), -1)])
         for kind, memory, stride in (
             ("constant", loops.CONSTANTS, 1),
@@ -126,7 +131,11 @@ class Program:
             for node in group:
                 for operand in node.operands:
                     last_reader[operand] = index
-        for slots in (routine.results, *(slots for part in routine.contributions for slots in part[1:])):
+        for slots in (
+            routine.results,
+            routine.signals,
+            *(slots for part in routine.contributions for slots in part[1:]),
+        ):
             last_reader[slots] = len(groups)
         for index, group in enumerate(groups):
             for node in group:
@@ -143,6 +152,7 @@ class Program:
             products.accumulate(writer, places, homes[left], homes[right], gradient_lanes)
         if not np.array_equal(homes[routine.results], result):
             writer.copy(homes[routine.results], result)
+        writer.copy(homes[routine.signals], signals)
         return writer
 
 
@@ -195,11 +205,11 @@ class _ByStructure:
 
 
 @lru_cache(maxsize=MOST_PROGRAMS)
-def _program(key: _ByStructure, dtype: np.dtype, lanes: int) -> Program:
+def _program(key: _ByStructure, dtype: np.dtype, lanes: int, pulls_inputs: bool) -> Program:
     with off_the_clock():
-        return Program(key.graph, dtype, lanes)
+        return Program(key.graph, dtype, lanes, pulls_inputs)
 
 
 @lru_cache(maxsize=32)  # by the graph's identity, which is quicker
-def program_for(graph: Graph, dtype: np.dtype, lanes: int) -> Program:
-    return _program(_ByStructure(graph), dtype, lanes)
+def program_for(graph: Graph, dtype: np.dtype, lanes: int, pulls_inputs: bool) -> Program:
+    return _program(_ByStructure(graph), dtype, lanes, pulls_inputs)

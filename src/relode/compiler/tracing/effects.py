@@ -64,11 +64,19 @@ def describe(place: tuple[CodeType, int] | None) -> str:
     return "the field" if place is None else f"{Path(place[0].co_filename).name}:{place[1]}"
 
 
-class Watch:
-    """After `run`, `reason` names the first side effect, and `counters` lists what was only counted up."""
+class Stopped(BaseException):
+    """Ends a call. It is no `Exception`, which the field might catch."""
 
-    def __init__(self, field: Any) -> None:
-        self.scope, self.codes = Scope(), list[Code]()
+
+class Watch:
+    """After `run`, `reason` names the first side effect, and `counters` lists what was only counted up.
+
+    One that `stops` ends the call before anything in doubt, and then gives None.
+    """
+
+    def __init__(self, field: Any, stops: bool = False) -> None:
+        self.scope, self.codes, self.stops = Scope(), list[Code](), stops
+        self.has_set_up = False  # whether its only side effect was to give values to names that had none
         self.reason: str | None = None
         self.counters: list[tuple[Binding, float]] = []
         self.is_blind = False  # whether something may have computed unseen
@@ -87,6 +95,8 @@ class Watch:
         sys.setprofile(self.hook)
         try:
             result = call()
+        except Stopped:
+            result = None
         finally:
             previous.enable() if isinstance(previous, cProfile.Profile) else sys.setprofile(previous)
             self.hook = None
@@ -105,20 +115,20 @@ class Watch:
             return
         if event == "call" and self._had_forward_mode and not has_forward_mode() and kind in (USER, TRUSTED):
             # In newer PyTorch `apply` has no Python frame, and its call is not seen if a partial makes it.
-            self._refuse(frame, f"uses {FUNCTION} or inference mode")
+            self.refuse(frame, f"uses {FUNCTION} or inference mode")
         elif kind is TRUSTED:
             if code is MODULE_CALL and isinstance(frame.f_locals["self"], ScriptModule):
-                self._refuse(frame, "uses TorchScript")
+                self.refuse(frame, "uses TorchScript")
         elif kind is not USER:
-            self._refuse(frame, f"uses {kind}")
+            self.refuse(frame, f"uses {kind}")
         elif event == "call":
             self._enter(frame)
         elif event == "c_call" and isinstance(argument.__self__, FunctionMeta):
-            self._refuse(frame, f"uses {FUNCTION}")
+            self.refuse(frame, f"uses {FUNCTION}")
         elif event == "c_call" and not is_harmless(argument):
-            self._refuse(frame, f"calls {argument.__name__}, which may have a side effect")
+            self.refuse(frame, f"calls {argument.__name__}, which may have a side effect")
         elif event == "c_call" and argument is getattr and ANY_NAME not in read_code(code).names:
-            self._refuse(frame, "calls getattr by another name")
+            self.refuse(frame, "calls getattr by another name")
         elif event == "return" and frame.f_back and _kind_of_file(frame.f_back.f_code.co_filename) is USER:
             self.scope.visit(argument, read_code(frame.f_back.f_code).names)
 
@@ -140,27 +150,39 @@ class Watch:
             if frame.f_code in scope.functions:
                 scope.bind_closure(scope.functions[frame.f_code], code.names)
             else:
-                self._refuse(frame, "assigns to a variable of an enclosing function")
+                self.refuse(frame, "assigns to a variable of an enclosing function")
+        if self.stops and scope.opaque is not None:
+            raise Stopped
 
-    def _refuse(self, frame: FrameType, what: str) -> None:
+    def refuse(self, frame: FrameType | None, what: str) -> None:
         self.reason, self.hook, self.is_blind = f"{describe(place_of(frame))} {what}", None, True
         sys.setprofile(None)
+        if self.stops:
+            raise Stopped
 
     def _changed_state(self) -> str | None:
+        container = self.scope.changed_container()
+        stored = dict[str, Any]()  # with the old values
         for binding, old in self.scope.changes():
             new, name = binding.get(), binding.name
             is_counted = any(name in code.counts for code in self.codes)
-            if is_counted and old is not MISSING and {type(old), type(new)} <= {int, float}:
-                if any(name in code.uses or ANY_NAME in code.names for code in self.codes):
-                    return f"the field counts {name} up, and also uses it"
-                self.counters.append((binding, new - old))
+            if not is_counted or old is MISSING or not {type(old), type(new)} <= {int, float}:
+                stored[name] = old
+            elif any(name in code.uses or ANY_NAME in code.names for code in self.codes):
+                return f"the field counts {name} up, and also uses it"
             else:
-                return f"the field stores a value in {name}"
-        if (name := self.scope.new_name()) is not None:
-            return f"the field stores a value in {name}"
-        if (container := self.scope.changed_container()) is not None:
-            return f"the field changes a {type(container).__name__} that outlives the call"
-        return None
+                self.counters.append((binding, new - old))
+        stored |= {binding.name: MISSING for binding in self.scope.new_names()}
+        if stored:
+            self.has_set_up = container is None and all(
+                old is MISSING or old is None or old is False for old in stored.values()
+            )
+            return f"the field stores a value in {next(iter(stored))}"
+        return (
+            None
+            if container is None
+            else f"the field changes a {type(container).__name__} that outlives the call"
+        )
 
 
 def _doubted(value: Any) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from relode.compiler.tracing.flow import Unrecordable, reads_of
 from relode.compiler.tracing.operands import Context, Operand
 from relode.compiler.tracing.rules import CASTS, FILLS, LOGICAL, MOVING
-from relode.compiler.tracing.trace import Call, name_of
+from relode.compiler.tracing.trace import Call, NumberRef, name_of
 
 WHOLE = (torch.int64, torch.int32, torch.bool)
 # Functions that are exact on integers as long as their operands and their result are.
@@ -19,6 +19,7 @@ EXACT = frozenset(
     mod remainder fmod div divide maximum minimum max min amax amin clamp clip clamp_min clamp_max relu floor ceil round
     trunc diff sum cumsum searchsorted bucketize where masked_fill""".split()  # noqa: SIM905
 )
+INDEXING = ("getitem", "setitem", "index_select", "gather")
 SUMS = ("sum", "cumsum")
 # These put their last argument into a tensor, which PyTorch rounds to that tensor's dtype.
 STORING = ("setitem", "fill", "masked_fill", "pad")
@@ -47,7 +48,7 @@ def converted(context: Context, call: Call, operands: Sequence[Operand], real: T
     elif source not in (real.dtype, torch.bool):
         convert = (lambda x: x.where(1, 0)) if real.dtype == torch.bool else (lambda x: x.apply("trunc"))
         ids = torch.from_numpy(context.each(convert, ids.numpy()))
-    if real.dtype != torch.bool and _plain_name(call) not in ("getitem", "setitem"):
+    if real.dtype != torch.bool and _plain_name(call) not in INDEXING:
         _guard(context, ids.numpy(), min(_exact_below(dtype), torch.iinfo(real.dtype).max))
     return ids
 
@@ -57,22 +58,22 @@ def _check_computation(
 ) -> None:
     name, limit = _plain_name(call), _exact_below(dtype)
     values = [*call.arguments, *(value for _, value in call.keywords)]
-    numbers = [value for value in values if type(value) in (int, float)]
+    numbers = [value for value in values if isinstance(value, NumberRef) and value.kind is not np.ndarray]
     if name in STORING:
-        is_exact = _is_held(values[-1], given[-1].real.dtype, real.dtype)
+        is_exact = _is_held(context, values[-1], given[-1].real.dtype, real.dtype)
     elif real.dtype == torch.bool:
         is_exact = True
     else:
         is_exact = (name in EXACT or call.function in LOGICAL) and "alpha" not in dict(call.keywords)
-        is_exact &= name != "pow" or (len(numbers) == 1 and numbers[0] >= 0)
+        is_exact &= name != "pow" or (len(numbers) == 1 and context.ask(numbers[0], lambda x: x >= 0))
     if not is_exact:
         raise Unrecordable(f"calls {name_of(call.function)} on integers or truth values")
     integers = [each for each in given if not each.real.is_floating_point() and each.real.dtype != torch.bool]
-    if not integers or name in ("getitem", "setitem"):
+    if not integers or name in INDEXING:
         return
-    if any(type(number) is float for number in numbers):  # PyTorch then compares in its default dtype.
+    if any(number.kind is float for number in numbers):  # PyTorch then compares in its default dtype.
         limit = min(limit, _exact_below(torch.float32))
-    if any(limit <= abs(number) < np.inf for number in numbers):
+    if any(context.ask(number, lambda x: limit <= abs(x) < np.inf) for number in numbers):
         raise Unrecordable(f"computes with an integer that {dtype} cannot hold")
     for operand in integers:
         terms = (
@@ -81,10 +82,10 @@ def _check_computation(
         _guard(context, context.array(operand), limit / terms)
 
 
-def _is_held(value: Any, tensors_dtype: torch.dtype, target: torch.dtype) -> bool:
+def _is_held(context: Context, value: Any, tensors_dtype: torch.dtype, target: torch.dtype) -> bool:
     """Whether a tensor of the dtype `target` takes `value` as it is."""
-    if type(value) in (int, float):
-        return value in (0, 1) if target == torch.bool else float(value).is_integer()
+    if isinstance(value, NumberRef):
+        return context.ask(value, lambda x: x in (0, 1) if target == torch.bool else float(x).is_integer())
     return tensors_dtype in (target, torch.bool)
 
 

@@ -5,12 +5,13 @@ it for the whole solve, by whatever operations and with its own gradient, and th
 """
 
 from collections import Counter
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from relode.compiler.internals import has_storage
-from relode.compiler.tracing.trace import Call, Ref, Trace, name_of, refs_in
+from relode.compiler.tracing.trace import Call, NumberRef, Ref, Trace, name_of, refs_in
 
 # These take only the shape, dtype or device of their second tensor, and these of their first.
 SHAPED_BY_SECOND = frozenset(("to", "type_as", "expand_as", "view_as", "reshape_as"))
@@ -54,6 +55,15 @@ def written_by(call: Call) -> int | None:
     return target.index if isinstance(target, Ref) else None
 
 
+def changed_state(call: Call) -> str | None:
+    """What the call changes, other than a tensor that it is seen to write to."""
+    name = name_of(call.function)
+    if name in STATEFUL:
+        return "sets an attribute of a tensor" if name == "__set__" else f"calls {name}"
+    is_training = (bool, True) in (dict(call.keywords).get("training"), *call.arguments[5:6])
+    return "uses BatchNorm in training mode" if name == "batch_norm" and is_training else None
+
+
 def reads_time(trace: Trace, result: int) -> bool:
     """Whether the time, which is the first tensor, reaches the result or leaves PyTorch."""
     timed = {0}
@@ -66,7 +76,8 @@ def reads_time(trace: Trace, result: int) -> bool:
 
 
 class Flow:
-    """`lowered` lists the calls for the graph, and `counters` the tensors that are only counted up, with by how much.
+    """`lowered` lists the calls for the graph, and `counters` the tensors that are only counted up, with the number that
+    they are counted up by.
 
     A storage is `dirty` if it is written after a live call has read it, or with live values. Then every tensor in it
     is live from the start, so that the graph can follow the writes through any view.
@@ -86,11 +97,12 @@ class Flow:
         self.outlasting = {self.storages[index] for index in self.external}
         uses = Counter(self.storages[index] for reads in self.reads for index in reads)
         self.counters = {
-            place: (target, call.arguments[1])
+            place: (target, call.arguments[-1].index)
             for place, (call, target) in enumerate(zip(trace.calls, self.writes, strict=True))
             if target in self.external
             and name_of(call.function) in ("add_", "__iadd__")
-            and type(call.arguments[-1]) in (int, float)
+            and isinstance(call.arguments[-1], NumberRef)
+            and call.arguments[-1].kind in (int, float)
             and not call.keywords
             and uses[self.storages[target]] == 1
             and self.storages[target] != self.storages[result]
@@ -120,15 +132,26 @@ class Flow:
                 consumed.update(storages[index] for index in reads)
         return len(self.dirty) > count
 
-    def dense_work(self) -> tuple[int, int]:
-        """The weights of the live dense layers, and their multiplications for the whole batch."""
-        tensors, weights, products = self.trace.tensors, 0, 0
-        for place in self.lowered:
-            call = self.trace.calls[place]
-            if call.function is torch.nn.functional.linear and len(call.arguments) > 1:
-                x, weight = (tensors[index] for index in self.reads[place][:2])
-                weights, products = weights + weight.numel(), products + x.shape[:-1].numel() * weight.numel()
-        return weights, products
+    @cached_property
+    def gradients(self) -> list[Call]:
+        """The live calls of `torch.autograd.grad`."""
+        calls = (self.trace.calls[place] for place in self.lowered)
+        return [call for call in calls if call.function is torch.autograd.grad]
+
+    @cached_property
+    def totals(self) -> set[int]:
+        """The sums over a batch that are only differentiated, as in grad(energy.sum(), y): one for each sample."""
+        reads = Counter([self.result, *(index for place in self.lowered for index in self.reads[place])])
+        outputs = Counter(index for call in self.gradients for index in refs_in(call.arguments[0]))
+        return {
+            place
+            for place in self.lowered
+            if name_of((call := self.trace.calls[place]).function) == "sum"
+            and len(call.arguments) == 1
+            and not call.keywords
+            and call.has_grad
+            and 0 < outputs[call.results[0]] == reads[call.results[0]]
+        }
 
     def check(self) -> None:
         """Refuse side effects on tensors, and values that leave PyTorch."""
@@ -147,15 +170,8 @@ class Flow:
         stateful, lowered = set(range(1, trace.arguments)), set(self.lowered)
         for place, (call, target) in enumerate(zip(trace.calls, self.writes, strict=True)):
             name = name_of(call.function)
-            if name in STATEFUL:
-                raise Unrecordable(
-                    "sets an attribute of a tensor" if name == "__set__" else f"calls {name}", place
-                )
-            if name == "batch_norm" and (bool, True) in (
-                dict(call.keywords).get("training"),
-                *call.arguments[5:6],
-            ):
-                raise Unrecordable("uses BatchNorm in training mode", place)
+            if what := changed_state(call):
+                raise Unrecordable(what, place)
             if target is not None and place not in self.counters:
                 if storages[target] in given:
                     raise Unrecordable("writes to its argument", place)

@@ -1,41 +1,27 @@
 """From a trace to a graph."""
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from relode.compiler.graph.derivatives import pull_back
-from relode.compiler.graph.graph import Graph, TooLarge, Value
+from relode.compiler.graph.graph import TooLarge, Value
+from relode.compiler.tracing.assumptions import Assumptions
 from relode.compiler.tracing.exactness import converted
 from relode.compiler.tracing.flow import Flow, Unrecordable
+from relode.compiler.tracing.layouts import Shapes, layouts
 from relode.compiler.tracing.operands import Context, Operand
+from relode.compiler.tracing.recipe import OwnValues, Recipe, are_rows
 from relode.compiler.tracing.rules import CASTS, FILLS, RULES, filled
-from relode.compiler.tracing.samples import MOST_ENTRIES, UNWRITTEN, Layout, Mixed, Samples, layouts
+from relode.compiler.tracing.samples import MOST_ENTRIES, UNWRITTEN, Mixed, Samples
 from relode.compiler.tracing.trace import Call, name_of, refs_in, thawed
 
 
-class Recipe(NamedTuple):
-    """A `GraphField` for any trace with the same key and the same `fixed` tensors. Integers index its tensors.
-
-    `own` is those whose entries differ between samples, and where each sample's are when these are joined.
-    """
-
-    graph: Graph
-    samples: int
-    layout: np.ndarray | None
-    weights: list[int]
-    data: list[int | np.ndarray]
-    own: tuple[list[int], Tensor] | None
-    fixed: dict[int, Tensor]
-    is_guarded: bool
-
-
-def lower(flow: Flow, shapes: Sequence[tuple[int, ...]]) -> Recipe:
-    """`shapes` are those of the state's parts."""
+def lower(flow: Flow, parts: Shapes, assumptions: Assumptions, changing: Collection[int]) -> Recipe:
+    """`parts` are the shapes of the state's. The `assumptions` are added to, also if there is no graph."""
     trace = flow.trace
     flow.check()
     for place in flow.lowered:
@@ -44,12 +30,11 @@ def lower(flow: Flow, shapes: Sequence[tuple[int, ...]]) -> Recipe:
             raise Unrecordable(f"calls {name_of(function)}, which the kernels do not have", place)
     if any(trace.tensors[index].numel() > MOST_ENTRIES for index in flow.live):
         raise Unrecordable("the batch is too large for the kernels")
-    rows_only = trace.arguments > 2 or trace.tensors[0].ndim > 0
-    reason = "the field's samples interact, and have inputs or times of their own"
-    for layout in layouts([tuple(trace.tensors[1].shape)] if rows_only else shapes, rows_only):
+    reason = "the field's samples interact, and have inputs, times or steps of their own"
+    for number, layout in enumerate(layouts(flow, parts)):
         try:
             with torch.device("cpu"):
-                return _Lowering(flow, layout).recipe()
+                return _Lowering(flow, Context(Samples(layout), trace, assumptions, changing)).recipe(number)
         except TooLarge:
             reason = "the field is too wide for the kernels, or too many samples interact"
         except Mixed:
@@ -58,27 +43,17 @@ def lower(flow: Flow, shapes: Sequence[tuple[int, ...]]) -> Recipe:
 
 
 class _Lowering:
-    def __init__(self, flow: Flow, layout: Layout) -> None:
-        self.flow, self.trace, self.samples = flow, flow.trace, Samples(layout)
-        self.context = Context(self.samples)
+    def __init__(self, flow: Flow, context: Context) -> None:
+        self.flow, self.trace, self.context, self.samples = flow, flow.trace, context, context.samples
         self.operands = [
             Operand(index, real, index in flow.live) for index, real in enumerate(self.trace.tensors)
         ]
-        gradients = [
-            self.trace.calls[p] for p in flow.lowered if self.trace.calls[p].function is torch.autograd.grad
-        ]
         # What the field differentiates by gets slots of its own, so that only paths through it count.
-        self.watched = {index for call in gradients for index in refs_in(call.arguments[1])}
-        # The sum over a batch that is only differentiated, as in grad(energy.sum(), y), is one for each sample.
-        reads = Counter(index for place in flow.lowered for index in flow.reads[place]) + Counter(
-            [flow.result]
-        )
-        outputs = Counter(index for call in gradients for index in refs_in(call.arguments[0]))
-        self.totals = {index for index, count in outputs.items() if reads[index] == count}
-        self.follows_grad_mode = self.trace.has_grad or bool(gradients)
+        self.watched = {index for call in flow.gradients for index in refs_in(call.arguments[1])}
+        self.follows_grad_mode = self.trace.has_grad or bool(flow.gradients)
         self.aliased: set[int] = set()  # storages that have ids in two places, and so cannot be written
 
-    def recipe(self) -> Recipe:
+    def recipe(self, layout: int) -> Recipe:
         flow, samples, graph = self.flow, self.samples, self.samples.graph
         t, y, *inputs = self.operands[: self.trace.arguments]
         state, places = np.empty(y.real.numel(), np.int64), samples.layout.places
@@ -86,7 +61,9 @@ class _Lowering:
         self._define(y, state)
         self._define(t, samples.labelled(graph.time.slots) if t.real.ndim else samples.shared(graph.time))
         for u in inputs:
-            self._define(u, samples.labelled(graph.input(u.real.shape[-1]).slots))
+            is_shared = u.real.ndim == 0
+            signal = graph.input(1 if is_shared else u.real.shape[-1])
+            self._define(u, samples.shared(signal) if is_shared else samples.labelled(signal.slots))
         buffers = flow.external & flow.live
         if len(buffers) > 1:
             raise Unrecordable("the field keeps its buffer in several tensors")
@@ -96,22 +73,19 @@ class _Lowering:
         for place, call in enumerate(self.trace.calls):
             try:
                 if place in lowered:
-                    self._lower(call, flow.writes[place])
+                    self._lower(place)
                 elif call.function in FILLS and flow.storages[call.results[0]] not in self._written:
                     self.operands[call.results[0]].ids = self._ids_of(call)
             except Unrecordable as error:
                 raise Unrecordable(error.text, None if error.text.startswith("the ") else place) from None
-        graph = samples.finish(self.context.array(self.operands[flow.result]))
-        in_order = np.array_equal(places.reshape(-1), np.arange(places.size))
-        own = self._own() if samples.own else None
         return Recipe(
-            graph=graph,
-            samples=samples.count,
-            layout=None if in_order else places,
+            graph=samples.finish(self.context.array(self.operands[flow.result])),
+            layout=layout,
+            places=places,
+            is_in_rows=are_rows(places),
             weights=samples.weights,
             data=samples.data,
-            own=own,
-            fixed=self.context.fixed,
+            own=self._own() if samples.own else None,
             is_guarded=bool(samples.conditions),
         )
 
@@ -119,7 +93,7 @@ class _Lowering:
     def _written(self) -> set[int]:
         return {self.flow.storages[target] for target in self.flow.writes if target is not None}
 
-    def _own(self) -> tuple[list[int], Tensor]:
+    def _own(self) -> OwnValues:
         samples = self.samples
         entries, edges = (
             np.stack([column for column, _ in samples.own.values()], axis=1),
@@ -127,11 +101,13 @@ class _Lowering:
         )
         owners, places = np.unique(np.searchsorted(edges, entries, "right") - 1, return_inverse=True)
         shifts = np.cumsum([0, *np.diff(edges)[owners[:-1]]]) - edges[owners]
-        return [samples.captured[owner][0] for owner in owners], torch.from_numpy(
-            entries + shifts[places].reshape(entries.shape)
+        return OwnValues(
+            tensors=[samples.captured[owner][0] for owner in owners],
+            places=torch.from_numpy(entries + shifts[places].reshape(entries.shape)),
         )
 
-    def _lower(self, call: Call, target: int | None) -> None:
+    def _lower(self, place: int) -> None:
+        call, target = self.trace.calls[place], self.flow.writes[place]
         storages, results = self.flow.storages, [self.operands[index] for index in call.results]
         if (
             target is None
@@ -140,8 +116,7 @@ class _Lowering:
             and call.function in CASTS
         ):
             return  # it gave its argument back
-        is_total = name_of(call.function) == "sum" and len(call.arguments) == 1 and not call.keywords
-        if is_total and call.has_grad and call.results[0] in self.totals:
+        if place in self.flow.totals:
             results[0].ids = self.context.ids(self.operands[call.arguments[0].index]).clone()
             return
         found = self._ids_of(call)
@@ -175,8 +150,9 @@ class _Lowering:
 
     def _ids_of(self, call: Call) -> Any:
         try:
-            arguments = [thawed(argument, self.operands.__getitem__) for argument in call.arguments]
-            keywords = {name: thawed(value, self.operands.__getitem__) for name, value in call.keywords}
+            arguments = [self._thawed(argument) for argument in call.arguments]
+            keywords = {name: self._thawed(value) for name, value in call.keywords}
+            self.context.result = self.trace.tensors[call.results[0]].shape if call.results else torch.Size()
             if call.function in FILLS:
                 return filled(
                     self.context, call.function, self.trace.tensors[call.results[0]], arguments, keywords
@@ -187,6 +163,9 @@ class _Lowering:
             return RULES[call.function](self.context, *arguments, **keywords)
         except (TypeError, ValueError, KeyError, IndexError, AttributeError, RuntimeError):
             return None  # the rule does not know these arguments
+
+    def _thawed(self, value: Any) -> Any:
+        return thawed(value, self.operands.__getitem__)
 
     def _define(self, operand: Operand, ids: np.ndarray) -> None:
         """With the strides of the real tensor, so that a later reshape is a view of the ids if it is one of that."""

@@ -1,6 +1,6 @@
 """What a rule works with: the tensors of a call as arrays of ids, and ways to compute on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from relode.compiler.graph.graph import Value
+from relode.compiler.tracing.assumptions import Assumptions, Question, itself
 from relode.compiler.tracing.flow import Unrecordable
 from relode.compiler.tracing.samples import Samples
+from relode.compiler.tracing.trace import NumberRef, Trace
 
 Axes = int | Sequence[int] | None
 
@@ -23,15 +25,36 @@ class Operand:
 
 
 class Context:
-    """`fixed` gathers the tensors whose values, as indices, have become part of the graph."""
+    """A rule is given a `NumberRef` for each Python number. As an operand that is data. Whatever else the rule needs to
+    know of it, it must `ask`, so that the answer joins the `assumptions`.
 
-    def __init__(self, samples: Samples) -> None:
-        self.samples = samples
-        self.fixed: dict[int, Tensor] = {}
+    `changing` are the tensors whose values, as indices, are better not assumed. `result` is the shape of the present
+    call's first result.
+    """
+
+    def __init__(
+        self, samples: Samples, trace: Trace, assumptions: Assumptions, changing: Collection[int]
+    ) -> None:
+        self.samples, self.trace, self.assumptions, self.changing = samples, trace, assumptions, changing
+        self.result = torch.Size()
+
+    def ask(self, number: Any, ask: Callable[[Any], Any] = itself) -> Any:
+        """`ask(number)`, also of a rule's own number, such as a default."""
+        if not isinstance(number, NumberRef):
+            return ask(number)
+        answer = ask(self.trace.numbers[number.index])
+        self.assumptions.questions.append(Question(number.index, ask, answer))
+        return answer
+
+    def varies(self, x: Any) -> bool:
+        """Whether this index is to be looked up as the solve runs."""
+        return isinstance(x, Operand) and (
+            x.is_live or (x.index in self.changing and x.real.dtype == torch.int64)
+        )
 
     def ids(self, x: Any) -> Tensor:
         """Of an operand, a number, or ids."""
-        if isinstance(x, bool | int | float):
+        if isinstance(x, bool | int | float) or (isinstance(x, NumberRef) and x.kind is not np.ndarray):
             return torch.from_numpy(self.samples.number(x))
         if isinstance(x, np.ndarray):
             return torch.from_numpy(x)
@@ -60,10 +83,14 @@ class Context:
         if isinstance(value, Operand):
             if value.is_live:
                 raise Unrecordable("takes a shape or an index from the time or the state")
-            return self.fixed.setdefault(value.index, value.real.detach().clone())
-        if isinstance(value, slice):
-            return slice(*map(self.plain, (value.start, value.stop, value.step)))
-        return type(value)(map(self.plain, value)) if isinstance(value, tuple | list) else value
+            return self.assumptions.indices.setdefault(value.index, value.real.detach().clone())
+        return _within(value, self.plain) if isinstance(value, slice | tuple | list) else self.ask(value)
+
+    def with_plain_numbers(self, value: Any) -> Any:
+        """As `plain`, but tensors stay operands."""
+        if isinstance(value, slice | tuple | list):
+            return _within(value, self.with_plain_numbers)
+        return self.ask(value) if isinstance(value, NumberRef) else value
 
     def each(self, compute: Callable[..., Value], *operands: Any) -> np.ndarray:
         """An elementwise function, with broadcasting."""
@@ -97,3 +124,9 @@ class Context:
 
     def dot(self, left: np.ndarray, right: np.ndarray, start: Any = 0) -> np.ndarray:
         return self.samples.rows(lambda a, b, c: a.dot(b, c[:, 0]), left, right, self.array(start)[..., None])
+
+
+def _within(value: slice | tuple | list, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, slice):
+        return slice(*map(change, (value.start, value.stop, value.step)))
+    return type(value)(map(change, value))

@@ -9,21 +9,20 @@ entry of a tensor that is not live.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from relode.compiler.graph.graph import Graph, TooLarge, Value
 from relode.compiler.tracing.flow import Unrecordable
+from relode.compiler.tracing.layouts import Layout
+from relode.compiler.tracing.trace import NumberRef, Ref
 
 UNWRITTEN = -1  # the id of what an earlier call left in a buffer
 # The operations of a graph, past which PyTorch's matrix products are far faster.
 MOST_OPERATIONS = 2**22
 # The entries of one tensor, each of which takes several integers while the graph is made.
 MOST_ENTRIES = 2**23
-# A flat state up to this long is better one sample than many.
-LONGEST_SINGLE_SAMPLE = 32
 
 
 class Mixed(Exception):
@@ -35,35 +34,8 @@ def check_entries(count: int) -> None:
         raise TooLarge
 
 
-class Layout(NamedTuple):
-    """`places` (samples, width) in the flat state. Tensors whose shape starts with `batch` likely hold samples too."""
-
-    places: np.ndarray
-    batch: tuple[int, ...] = ()
-
-
-def layouts(shapes: Sequence[tuple[int, ...]], rows_only: bool) -> Iterator[Layout]:
-    """Ways to cut a state with parts of these `shapes` into samples, the likeliest first. The last is all as one."""
-    edges = np.cumsum([0, *map(math.prod, shapes)])
-    parts = [np.arange(*edges[i : i + 2]).reshape(shape) for i, shape in enumerate(shapes)]
-    first, whole = shapes[0], Layout(np.arange(edges[-1])[None])
-    if rows_only:
-        yield Layout(parts[0].reshape(-1, first[-1] if first else 1), first[:-1])
-        return
-    most = min(map(len, shapes)) - (
-        len(shapes) == 1 and (len(first) > 1 or edges[-1] <= LONGEST_SINGLE_SAMPLE)
-    )
-    for axes in range(most, 0, -1):
-        if (count := math.prod(first[:axes])) > 1 and all(shape[:axes] == first[:axes] for shape in shapes):
-            places = np.hstack([part.reshape(count, -1) for part in parts])
-            yield from (Layout(places), Layout(places, first[:axes]))
-    if len(shapes) == 1 and len(first) > 1 and 1 < first[-1] < edges[-1]:
-        yield Layout(np.ascontiguousarray(parts[0].reshape(-1, first[-1]).T))
-    yield whole
-
-
 class Samples:
-    """Builds the graph. `weights` and `data` list its shared sources, each a tensor's index or a number; `own` lists
+    """Builds the graph. `weights` and `data` list its shared sources, as a `Recipe` does; `own` lists
     the columns (samples,) of entries that differ between samples, which become further states."""
 
     def __init__(self, layout: Layout) -> None:
@@ -74,7 +46,7 @@ class Samples:
         )
         self.state = self.labelled(self.graph.state(width).slots)
         self.weights: list[int] = []
-        self.data: list[int | np.ndarray] = []
+        self.data: list[Ref | NumberRef | float] = []
         self.own: dict[bytes, tuple[np.ndarray, int]] = {}
         self.captured: list[tuple[int, bool]] = []
         self.edges = [1]  # where each captured tensor's entries start; entry 0 is UNWRITTEN
@@ -88,12 +60,12 @@ class Samples:
     def shared(self, value: Value) -> np.ndarray:
         return np.asarray(value.slots * (self.count + 1))
 
-    def number(self, number: float) -> np.ndarray:
-        """Data rather than a constant, so that a coefficient can change from solve to solve."""
-        if number in (0, 1):
+    def number(self, number: NumberRef | float) -> np.ndarray:
+        """Data rather than a constant, so that it can change from solve to solve."""
+        if not isinstance(number, NumberRef) and number in (0, 1):
             return self.shared(self.graph.constant(float(number)))
         self.graph.reserve(1)
-        self.data.append(np.array([float(number)]))
+        self.data.append(number)
         return self.shared(self.graph.data(1)[0])
 
     def capture(self, index: int, size: int, is_trainable: bool) -> np.ndarray:
@@ -200,5 +172,8 @@ class Samples:
             self._declared[owner] = int(
                 (self.graph.parameter if is_trainable else self.graph.data)(size).slots[0]
             )
-            (self.weights if is_trainable else self.data).append(index)
+            if is_trainable:
+                self.weights.append(index)
+            else:
+                self.data.append(Ref(index))
         return self._declared[owner]

@@ -85,7 +85,9 @@ class Scope:
         self.follows_calls = follows_calls
         self.bindings: dict[tuple[int, Any], tuple[Binding, Any]] = {}
         self.contents: dict[int, tuple[Any, list[Any] | bytes]] = {}
-        self.namespaces: dict[int, tuple[Mapping[str, Any], int]] = {}  # with how many names they had
+        self.namespaces: dict[
+            int, tuple[Any, int]
+        ] = {}  # dictionaries and classes, with how many names they had
         self.functions: dict[types.CodeType, types.FunctionType] = {}
         self.modules: list[nn.Module] = []
         self.opaque: Any = None
@@ -145,7 +147,7 @@ class Scope:
         """What code with these `names` can read or store in a dictionary, or on a class."""
         held: Mapping[str, Any] = vars(owner) if isinstance(owner, type) else owner
         if NEW_NAMES in names or ANY_NAME in names:
-            self.namespaces.setdefault(id(owner), (held, len(held)))
+            self.namespaces.setdefault(id(owner), (owner, len(held)))
         if ANY_NAME in names:
             self.bind(owner, [name for name in held if not name.startswith(("__", "_abc_"))], names)
         self.bind(owner, held.keys() & names, names)
@@ -164,23 +166,29 @@ class Scope:
         """The bindings that have another value now, with the old one."""
         return ((binding, old) for binding, old in self.bindings.values() if binding.get() is not old)
 
-    def new_name(self) -> str | None:
-        """An attribute or a global that has been made since."""
-        for held, before in self.namespaces.values():
-            if len(held) > before:
-                return str(list(held)[-1])
-        return None
+    def new_names(self) -> list[Binding]:
+        """The attributes and globals that have been made since."""
+        return [
+            Binding(owner, name)
+            for owner, before in self.namespaces.values()
+            if len(held := vars(owner) if isinstance(owner, type) else owner) > before
+            for name in list(held)[before:]
+        ]
+
+    def take_back(self) -> None:
+        """Undo every change to what has been found."""
+        for binding in self.new_names():
+            binding.set(MISSING)
+        for binding, old in list(self.changes()):
+            binding.set(old)
+        for container, before in self.contents.values():
+            if not _holds(container, before):
+                _refill(container, before)
 
     def changed_container(self) -> Any:
-        for container, before in self.contents.values():
-            if isinstance(before, bytes):
-                is_same = container.tobytes() == before
-            else:
-                items = _items(container)
-                is_same = len(items) == len(before) and all(map(operator.is_, items, before))
-            if not is_same:
-                return container
-        return None
+        return next(
+            (container for container, before in self.contents.values() if not _holds(container, before)), None
+        )
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -317,6 +325,24 @@ def _changeable_bases(kind: Any) -> tuple[type, ...]:
 
 def _items(container: Any) -> list[Any]:
     return [*container, *dict.values(container)] if isinstance(container, dict) else list(container)
+
+
+def _holds(container: Any, before: list[Any] | bytes) -> bool:
+    if isinstance(before, bytes):
+        return container.tobytes() == before
+    items = _items(container)
+    return len(items) == len(before) and all(map(operator.is_, items, before))
+
+
+def _refill(container: Any, before: list[Any] | bytes) -> None:
+    if isinstance(before, bytes):
+        container[...] = np.frombuffer(before, container.dtype).reshape(container.shape)
+        return
+    container.clear()
+    if isinstance(container, dict):
+        container.update(dict(zip(before, before[len(before) // 2 :], strict=False)))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(before)
 
 
 @functools.lru_cache(maxsize=1024)

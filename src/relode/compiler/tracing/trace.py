@@ -36,11 +36,18 @@ class Ref:
         self.index = index
 
 
-_ref = cache(Ref)
+class NumberRef:
+    """A Python number or a NumPy array among a call's arguments, by its place in the trace's `numbers`."""
+
+    def __init__(self, index: int, kind: type) -> None:
+        self.index, self.kind = index, kind
+
+
+_ref, _number_ref = cache(Ref), cache(NumberRef)
 
 
 class Call(NamedTuple):
-    """The arguments are frozen: hashable, with a `Ref` for each tensor."""
+    """The arguments are frozen: hashable, with a `Ref` for each tensor and a `NumberRef` for each number."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -50,10 +57,12 @@ class Call(NamedTuple):
 
 
 class Trace(TorchFunctionMode):
-    """`tensors` starts with the field's arguments. Calls that match in `key` differ only in those tensors' values."""
+    """`tensors` starts with the field's arguments. Traces that match in `key` differ only in the values of their
+    tensors and `numbers`."""
 
     def __init__(self, arguments: Sequence[Tensor], watch: Watch | None) -> None:
         self.tensors: list[Tensor] = []
+        self.numbers: list[Any] = []
         self.calls: list[Call] = []
         self.places: list[tuple[CodeType, int] | None] = []
         self.watch, self.arguments, self.has_grad = watch, len(arguments), torch.is_grad_enabled()
@@ -65,6 +74,13 @@ class Trace(TorchFunctionMode):
 
     def key(self, result: int) -> tuple[Any, ...]:
         return tuple(self.calls), tuple(self._kinds), result, self.arguments, self.has_grad
+
+    def key_without_sizes(self, result: int) -> tuple[Any, ...]:
+        kinds = tuple((*kind, arrangement is None) for *kind, arrangement in self._kinds)
+        return tuple(self.calls), kinds, result, self.arguments, self.has_grad
+
+    def before(self, call: Call) -> None:
+        """Is shown a call that is about to be made, which has no results yet."""
 
     def index(self, tensor: Tensor) -> int:
         index = self._indices.get(id(tensor))
@@ -86,13 +102,15 @@ class Trace(TorchFunctionMode):
         try:
             frozen = tuple(map(self._frozen, arguments))
             named = tuple((name, self._frozen(value)) for name, value in keywords.items()) if keywords else ()
+            has_grad = torch.is_grad_enabled()
+            self.before(Call(function, frozen, named, (), has_grad))
             result = function(*arguments, **keywords or {})
             if isinstance(result, Tensor):
                 results: tuple[int, ...] = (self.index(result),)
             else:
                 parts = result if isinstance(result, tuple | list) else ()
                 results = tuple(self.index(part) for part in parts if isinstance(part, Tensor))
-            self.calls.append(Call(function, frozen, named, results, torch.is_grad_enabled()))
+            self.calls.append(Call(function, frozen, named, results, has_grad))
             self.places.append(place_of(sys._getframe(1)))
         finally:
             if hook:
@@ -101,8 +119,11 @@ class Trace(TorchFunctionMode):
 
     def _frozen(self, value: Any) -> Any:
         kind = type(value)
-        if kind is int or kind is float or value is None:
-            return value
+        if value is None:
+            return None
+        if kind is int or kind is float or kind is np.ndarray:
+            self.numbers.append(value.copy() if kind is np.ndarray else value)
+            return _number_ref(len(self.numbers) - 1, kind)
         if isinstance(value, Tensor):
             return _ref(self.index(value))
         if isinstance(value, tuple | list):
@@ -113,9 +134,8 @@ class Trace(TorchFunctionMode):
             return (bool, value)
         if isinstance(value, np.generic):
             return self._frozen(value.item())
-        if kind is np.ndarray or kind is range:
-            array = np.asarray(value)
-            return (np.ndarray, array.dtype.str, array.shape, array.tobytes())
+        if kind is range:
+            return self._frozen(np.asarray(value))
         return value if isinstance(value, ATOMS) else (object, kind.__name__)
 
 
@@ -136,18 +156,16 @@ def thawed(value: Any, tensor: Callable[[int], Any]) -> Any:
     if not isinstance(value, tuple):
         return value
     kind, *items = value
-    if kind is np.ndarray:
-        return np.frombuffer(items[2], items[0]).reshape(items[1]).tolist()
     if kind is object:
         raise TypeError(f"an argument is a {items[0]}")
     items = [thawed(item, tensor) for item in items]
     return kind(items) if kind in (list, tuple) else kind(*items)
 
 
-def refs_in(value: Any) -> list[int]:
-    if isinstance(value, Ref):
+def refs_in(value: Any, kind: type[Ref | NumberRef] = Ref) -> list[int]:
+    if isinstance(value, kind):
         return [value.index]
-    return [index for item in value for index in refs_in(item)] if isinstance(value, tuple) else []
+    return [index for item in value for index in refs_in(item, kind)] if isinstance(value, tuple) else []
 
 
 def name_of(function: Any) -> str:

@@ -1,8 +1,8 @@
 """The kernel that chooses its own steps, for the solve itself and for the continuous adjoint.
 
 All samples take the same steps, so the unknowns x are one vector: every block's y, and for the adjoint then every
-block's z, and the gradient g. A plan's steps are here segments, each crossed as s runs from 0 to 1. A method
-without an error estimate crosses each in one step.
+block's z, the gradient g, and any gradient for the present segment's inputs. A plan's steps are here segments, each
+crossed as s runs from 0 to 1. A method without an error estimate crosses each in one step.
 """
 
 import math
@@ -11,10 +11,12 @@ from typing import NamedTuple
 from numpy import ndarray
 
 from relode.compiler.llvm.loops import VECTOR
-from relode.ode.cpu import steps
+from relode.ode.cpu import implicit, steps
 from relode.ode.cpu.compiling import inlined, kernel, part
+from relode.ode.cpu.newton import Newton, of_sample
 from relode.ode.cpu.simd import Vectors, lane_of, lane_sum, larger_size, moved, scalars, vectors
 from relode.ode.cpu.steps import Field, Plan, Work, copy, fill
+from relode.ode.cpu.threads import Team, in_shares
 from relode.ode.methods import step_control
 from relode.ode.methods.step_control import (
     DONE,
@@ -33,59 +35,141 @@ first_size, is_too_small = part(step_control.first_size), part(step_control.is_t
 SEGMENT, PLACE, STRIDE, OUTPUT, TRIES, EVALUATIONS, ACCEPTED = range(7)
 
 
-class System(NamedTuple):
-    """The error's norm is the largest root mean square of a part of x: entry i is in `parts[i]`, which has
-    1 / `shares[part]` entries. The adjoint takes y from `stored[resets[segment]]` and adds `jumps[jumped[segment]]`
-    to z before a segment, unless the index is negative."""
+class Events(NamedTuple):
+    """Before a segment y becomes `stored[resets[segment]]`, and for the adjoint z gains `jumps[jumped[segment]]`,
+    unless the index is negative."""
 
-    blocks: int
-    length: int  # of x, in vectors
-    parts: ndarray
-    whole: ndarray  # for each vector, the part that holds all of it, or −1
-    shares: ndarray
-    sums: ndarray  # room for one number for each part
     is_adjoint: bool
-    parameters: int  # that are in play at a time
     resets: ndarray
     jumped: ndarray
     stored: ndarray
     jumps: ndarray
 
 
+class System(NamedTuple):
+    """The error's norm is the largest root mean square of a part of x: entry i is in `parts[i]`, which has
+    1 / `shares[part]` entries. Sizes count vectors."""
+
+    blocks: int
+    length: int  # of x
+    parts: ndarray
+    whole: ndarray  # for each vector, the part that holds all of it, or −1
+    shares: ndarray
+    sums: ndarray  # room for one number for each part
+    tolerances: ndarray  # unless empty, each entry's rtol and then each entry's atol
+    parameters: int  # that are in play at a time
+    inputs: int  # the size of one block's gradient for the inputs
+    team: Team
+    workspace: int  # what each of the team's shares has: the `Work`, the records of a step, and a gradient
+    events: Events
+
+
+@inlined
+def _inputs_in(system: System, x: Vectors, block: int) -> Vectors:
+    return x + (system.length - (system.blocks - block) * system.inputs)
+
+
+@inlined
+def _gradient_in(field: Field, plan: Plan, work: Work) -> Vectors:
+    return work.rest + len(plan.fractions) * field.record
+
+
 @part
-def _slope(
-    field: Field, plan: Plan, work: Work, system: System, segment: int, s: float, x: Vectors, out: Vectors
+def _share_of_slope(
+    share: int,
+    field: Field,
+    plan: Plan,
+    system: System,
+    memory: Vectors,
+    segment: int,
+    s: float,
+    x: Vectors,
+    out: Vectors,
 ) -> None:
-    """out = dx/ds: y′ = f, z′ = −(∂f/∂y)ᵀz and g′ = −(∂f/∂θ)ᵀz, each times the segment's length."""
-    record, states = work.rest, system.blocks * field.state
-    gradient, first = record + field.record, steps.first_node(plan, segment) * field.node
-    if system.is_adjoint:
+    work, states = steps.work_at(memory + share * system.workspace, field, plan), system.blocks * field.state
+    record, gradient, shares = work.rest, _gradient_in(field, plan, work), system.team.shares
+    if system.events.is_adjoint:
         fill(gradient, (system.parameters * field.gradient_lanes + VECTOR - 1) // VECTOR, 0.0)
-    for block in range(system.blocks):
+    for block in range(share * system.blocks // shares, (share + 1) * system.blocks // shares):
         at = block * field.state
         copy(x + at, record, field.state)
         steps.spread(plan.sizes[segment], block, field.lanes, work.sizes)
         steps.evaluate(field, plan, work, block, segment, s, record, out + at)
         for i in range(field.state):
             out[at + i] *= work.sizes[i & (field.pitch - 1)]
-        if system.is_adjoint:
+        if system.events.is_adjoint:
             for i in range(field.state):
                 work.spare[i] = (0.0 - work.sizes[i & (field.pitch - 1)]) * x[states + at + i]
-            shifted = moved(gradient, -first * field.gradient_lanes)
-            steps.multiply(field, plan, work, segment, record, work.spare, out + (states + at), shifted)
-    if system.is_adjoint:
-        fill(out + 2 * states, system.length - 2 * states, 0.0)
-        for i in range(system.parameters):
-            total = scalars(gradient)[i] if field.gradient_lanes == 1 else lane_sum(gradient[i])
-            scalars(out + 2 * states)[first + i] = total
+            shifted = moved(gradient, -steps.first_node(plan, segment) * field.node * field.gradient_lanes)
+            steps.multiply(
+                field.product, field, plan, work, segment, record, work.spare, out + (states + at), shifted
+            )
+            if system.inputs:
+                steps.add_input_gradient(field, plan, work, block, segment, s, _inputs_in(system, out, block))
+
+
+@part
+def _slope(
+    field: Field,
+    plan: Plan,
+    system: System,
+    memory: Vectors,
+    segment: int,
+    s: float,
+    x: Vectors,
+    out: Vectors,
+) -> None:
+    """out = dx/ds: y′ = f, z′ = −(∂f/∂y)ᵀz and g′ = −(∂f/∂θ)ᵀz, each times the segment's length."""
+    states = 2 * system.blocks * field.state
+    if system.events.is_adjoint:
+        fill(out + states, system.length - states, 0.0)
+    in_shares(system.team, _share_of_slope, (field, plan, system, memory, segment, s, x, out))
+    total = scalars(moved(out + states, steps.first_node(plan, segment) * field.node))
+    for share in range(system.team.shares if system.events.is_adjoint else 0):
+        gradient = _gradient_in(field, plan, steps.work_at(memory + share * system.workspace, field, plan))
+        if field.gradient_lanes == 1:
+            for i in range(system.parameters):
+                total[i] += scalars(gradient)[i]
+        else:
+            for i in range(system.parameters):
+                total[i] += lane_sum(gradient[i])
+
+
+@part
+def _try_implicitly(
+    every: Newton,
+    field: Field,
+    plan: Plan,
+    system: System,
+    memory: Vectors,
+    segment: int,
+    span: tuple[float, float],
+    slopes: Vectors,
+    new: Vectors,
+    error: Vectors,
+) -> None:
+    """Move `new` over that `span` of the segment, and write its `error` and the last of the `slopes`."""
+    work, last = steps.work_at(memory, field, plan), slopes + (len(plan.fractions) - 1) * system.length
+    for block in range(system.blocks):
+        at, newton = block * field.state, of_sample(every, block)
+        size = implicit.attempt(newton, field, plan, work, block, segment, span, new + at, work.rest)
+        per_time = (span[1] - span[0]) / size if size else 0.0
+        implicit.write_error(newton, field, size, slopes + at, per_time, error + at)
+        for i in range(field.state):
+            last[at + i] = work.slopes[3 * field.state + i] * (1 / per_time if size else 0.0)
 
 
 @part
 def _norm(system: System, control: StepControl, error: Vectors, before: Vectors, after: Vectors) -> float:
     for index in range(len(system.sums)):
         system.sums[index] = 0.0
+    tolerances = vectors(system.tolerances, 0)
     for i in range(system.length):
-        ratios = error[i] / (control.atol + control.rtol * larger_size(before[i], after[i]))
+        size = larger_size(before[i], after[i])
+        if system.tolerances.size:
+            ratios = error[i] / (tolerances[system.length + i] + tolerances[i] * size)
+        else:
+            ratios = error[i] / (control.atol + control.rtol * size)
         squares = ratios * ratios
         if system.whole[i] >= 0:
             system.sums[system.whole[i]] += lane_sum(squares)
@@ -125,20 +209,21 @@ def _store(field: Field, system: System, x: Vectors, rows: ndarray) -> None:
         steps.store(x + block * field.state, block, field.lanes, rows)
 
 
+@part
+def enter(field: Field, events: Events, segment: int, block: int, y: Vectors, z: Vectors) -> None:
+    if events.resets[segment] >= 0:
+        steps.load(events.stored[events.resets[segment]], block, field.lanes, y, field.state)
+    if events.is_adjoint and events.jumped[segment] >= 0:
+        steps.add(events.jumps[events.jumped[segment]], block, field.lanes, z)
+
+
 @inlined
-def _enter(field: Field, system: System, segment: int, x: Vectors) -> None:
-    for block in range(system.blocks):
-        if system.resets[segment] >= 0:
-            steps.load(
-                system.stored[system.resets[segment]],
-                block,
-                field.lanes,
-                x + block * field.state,
-                field.state,
-            )
-        if system.is_adjoint and system.jumped[segment] >= 0:
-            z = x + (system.blocks + block) * field.state
-            steps.add(system.jumps[system.jumped[segment]], block, field.lanes, z)
+def _leave(field: Field, plan: Plan, system: System, segment: int, x: Vectors) -> None:
+    """Hand over the gradient for the segment's inputs."""
+    for block in range(system.blocks if system.inputs else 0):
+        total, gained = steps.input_gradient_at(field, plan, block, segment), _inputs_in(system, x, block)
+        _add(total, total, 1.0, gained, system.inputs)
+        fill(gained, system.inputs, 0.0)
 
 
 @inlined
@@ -152,6 +237,7 @@ def adapt(
     memory: ndarray,
     field: Field,
     plan: Plan,
+    newton: Newton | None,
     system: System,
     control: StepControl,
     order: int,
@@ -162,13 +248,13 @@ def adapt(
 ) -> int:
     """Go on from `progress` until done, failed, or `knots` (2, steps) is full. x is at the start of `memory`.
 
-    Memory: x, two more like it, one for each stage, the `Work`, a record and the gradient. It starts as zeros.
+    Memory: x, two more like it, one for each stage, and the workspaces. It starts as zeros.
     `states`, unless empty, gets y at the outputs. `ends` gets y after the first step and where this call ends, and z.
     """
     count, stages, is_adaptive = system.length, len(plan.fractions), len(plan.error) > 0
     x = vectors(memory, 0)
     new, error, slopes = x + count, x + 2 * count, x + 3 * count
-    work = steps.work_in(slopes + stages * count, field, plan)
+    workspaces = slopes + stages * count
     segment, s, stride, output = (
         int(progress[SEGMENT]),
         progress[PLACE],
@@ -182,13 +268,14 @@ def adapt(
             status = PAUSED
             break
         if size == 0:
-            if s == 0:
-                _enter(field, system, segment, x)
+            for block in range(system.blocks if s == 0 else 0):
+                y = x + block * field.state
+                enter(field, system.events, segment, block, y, y + system.blocks * field.state)
             length = 0.0
             for span in plan.sizes[segment]:
                 length = max(length, abs(span))
         if not has_slope and (length > 0 or not is_adaptive):
-            _slope(field, plan, work, system, segment, s, x, slopes)
+            _slope(field, plan, system, workspaces, segment, s, x, slopes)
             progress[EVALUATIONS] += 1
             has_slope = True
         end = 1.0
@@ -203,7 +290,7 @@ def adapt(
                 slope = _norm(system, control, slopes, x, x)
                 trial = trial_size(_norm(system, control, x, x, x), slope, length)
                 _add(new, x, trial, slopes, count)
-                _slope(field, plan, work, system, segment, trial, new, error)
+                _slope(field, plan, system, workspaces, segment, trial, new, error)
                 progress[EVALUATIONS] += 1
                 _add(error, error, -1.0, slopes, count)
                 size = first_size(trial, slope, _norm(system, control, error, x, x), length, order)
@@ -220,14 +307,21 @@ def adapt(
                     break
                 end = min(s + size, 1.0, _place(plan, output + 1, segment) if control.reads_time else 1.0)
                 size = size if end == s + size else end - s
-            for stage in range(1, stages + 1):
-                _combine(new, x, 1.0, plan.halves[0, stage, :stage], end - s, slopes, count)
-                if stage < stages:
-                    place = end if plan.fractions[stage] >= 1 else s + plan.fractions[stage] * size
-                    _slope(field, plan, work, system, segment, place, new, slopes + stage * count)
-            progress[EVALUATIONS] += stages - 1
+            if newton is None:
+                for stage in range(1, stages + 1):
+                    _combine(new, x, 1.0, plan.halves[0, stage, :stage], end - s, slopes, count)
+                    if stage < stages:
+                        place = end if plan.fractions[stage] >= 1 else s + plan.fractions[stage] * size
+                        _slope(field, plan, system, workspaces, segment, place, new, slopes + stage * count)
+                progress[EVALUATIONS] += stages - 1
+                if is_adaptive:
+                    _combine(error, new, 0.0, plan.error, size, slopes, count)
+            else:
+                copy(x, new, count)
+                _try_implicitly(
+                    newton, field, plan, system, workspaces, segment, (s, end), slopes, new, error
+                )
             if is_adaptive:
-                _combine(error, new, 0.0, plan.error, size, slopes, count)
                 ratio = _norm(system, control, error, x, new)
                 size = next_size(size, ratio, order)
                 if ratio > 1:
@@ -248,11 +342,12 @@ def adapt(
         knots[0, taken], knots[1, taken] = segment, end
         s, has_slope, taken = end, True, taken + 1
         if end == 1:
+            _leave(field, plan, system, segment, x)
             segment, s, size, tries, has_slope = segment + 1, 0.0, 0.0, 0.0, False
         elif taken == knots.shape[1]:
             stride = size * length
     _store(field, system, x, ends[1])
-    if system.is_adjoint:
+    if system.events.is_adjoint:
         _store(field, system, x + system.blocks * field.state, ends[2])
     progress[SEGMENT], progress[PLACE], progress[STRIDE], progress[OUTPUT] = segment, s, stride, output
     progress[TRIES] = tries

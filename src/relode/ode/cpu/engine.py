@@ -13,8 +13,10 @@ from relode.compiler.graph.field import GraphField, Unguarded
 from relode.compiler.internals import has_storage
 from relode.compiler.llvm.loops import VECTOR
 from relode.errors import SolveError
-from relode.ode.cpu.launch import Launch, Tape
+from relode.ode.cpu.launch import Gradients, Launch, Tape
+from relode.ode.cpu.own_systems import OwnStepsLaunch
 from relode.ode.cpu.systems import SystemLaunch
+from relode.ode.drive import Drive
 from relode.ode.eager.stepping import integrate
 from relode.ode.fields.chain import ChainField
 from relode.ode.methods import failures
@@ -40,13 +42,17 @@ class FusedEngine(NamedTuple):
     keep: str | None = None
 
     @classmethod
-    def of(cls, field: GraphField, problem: Problem, stats: Stats, reads_time: bool) -> "FusedEngine":
-        return cls(Launch(field, problem.y0, problem.drive), problem, stats, reads_time)
+    def of(
+        cls, field: GraphField, problem: Problem, stats: Stats, reads_time: bool, is_implicit: bool
+    ) -> "FusedEngine":
+        return cls(
+            Launch(field, problem.y0, problem.drive, one_by_one=is_implicit), problem, stats, reads_time
+        )
 
     def solve(self, procedure: Procedure) -> Tensor:
-        y0, sources = self._start(procedure), self.launch.field.sources
+        y0, sources = self._start(procedure), self.launch.sources
         if procedure.weights is not None and set(map(id, procedure.weights)) != set(map(id, sources)):
-            y0, *sources = _Restricted.apply(sources, y0, *procedure.weights)
+            y0, *sources = _Restricted.apply(sources, y0, *procedure.weights, *self.problem.trainable_inputs)
         if not torch.is_grad_enabled() or not any(source.requires_grad for source in (y0, *sources)):
             states = procedure.stepper.run(self, y0, False).states
             return procedure.retracing.seen(states) if procedure.retracing else states
@@ -60,7 +66,7 @@ class FusedEngine(NamedTuple):
         if keep and launch.blocks * len(grid) * bound.records * VECTOR > limits.ACTIVATIONS:
             keep = "checkpoints"  # they give the same bits
         rows, tape = launch.forward(bound, launch.rows(y0), keep)
-        self._count(grid.evaluations(tableau))
+        self._count(bound.iterated or grid.evaluations(tableau))
         states = launch.states(rows)
         if self._is_guarded and not math.isfinite(failures.largest(states, -1)):
             raise Unguarded
@@ -68,7 +74,7 @@ class FusedEngine(NamedTuple):
 
     def adapt(self, segments: Grid, tableau: Tableau, control: StepControl, y0: Tensor) -> Adapted:
         launch = self.launch
-        system = SystemLaunch(launch, self.problem.parts, self._count)
+        system = _system_for(control)(launch, self.problem.parts, self._count)
         try:
             rows, found = system.forward(segments, tableau, control, launch.rows(y0))
         except SolveError:
@@ -80,17 +86,20 @@ class FusedEngine(NamedTuple):
 
     def retrace(self, plan: Retracing, stored: Tensor, cotangents: Tensor) -> Retraced:
         launch = self.launch
-        system = SystemLaunch(launch, self.problem.parts, lambda count: self._count_backward(count, count))
-        start, flat, arrived = system.retrace(
+        kind = _system_for(plan.stepper.control)
+        system = kind(launch, self.problem.parts, lambda count: self._count_backward(count, count))
+        gradients, arrived = system.retrace(
             plan, launch.rows(stored), launch.rows(cotangents, with_own=False)
         )
-        return Retraced(launch.gradients(start, flat), launch.states(arrived))
+        return Retraced(launch.gradients(gradients), launch.states(arrived))
 
     @contextmanager
     def aside(self, nudge: Nudge | None = None) -> Iterator["FusedEngine"]:
         launch = self.launch
         if nudge:
-            launch = Launch(launch.field.nudged(nudge), self.problem.y0, self.problem.drive)
+            launch = Launch(
+                launch.field.nudged(nudge), self.problem.y0, self.problem.drive, one_by_one=launch.lanes == 1
+            )
         yield self._replace(launch=launch, stats=None, keep=None)
 
     def pull(self, solution: Solution, y0: Tensor, cotangents: Tensor) -> list[Tensor]:
@@ -104,7 +113,8 @@ class FusedEngine(NamedTuple):
         # Only under checkpoints would PyTorch have called the field again.
         values = (passes + 1) * grid.evaluations(solution.tableau) if has_checkpoints else 0
         self._count_backward(solution.stages, values)
-        return launch.gradients(*launch.backward(bound, rows, tape, launch.rows(cotangents, with_own=False)))
+        start, weights = launch.backward(bound, rows, tape, launch.rows(cotangents, with_own=False))
+        return launch.gradients(Gradients(start, weights, launch.input_gradient(bound, grid)))
 
     def pull_in_pytorch(
         self, solution: Solution, plan: Retracing | None, inputs: Sequence[Tensor], cotangents: Tensor
@@ -114,10 +124,12 @@ class FusedEngine(NamedTuple):
         with torch.enable_grad():
             # Views keep the derivatives partial even where y0 itself was computed from the weights.
             y0, *sources = views = [each.view_as(each) for each in inputs]
-            field = launch.field.eager(sources, torch.from_numpy(launch.weights[launch.parameters :]))
-            states = integrate(
-                Scheme(self.problem._replace(field=field), solution.steps(), solution.tableau), y0
+            coefficients = sources.pop() if launch.pulls_inputs else launch.inputs
+            problem = self.problem._replace(
+                field=launch.field.eager(sources, torch.from_numpy(launch.weights[launch.parameters :])),
+                drive=None if coefficients is None else Drive(coefficients),
             )
+            states = integrate(Scheme(problem, solution.steps(), solution.tableau), y0)
             states = plan.seen(states) if plan else states
         self._count_backward(solution.stages, 0)
         wanted = [view for view in views if view.requires_grad]
@@ -151,6 +163,10 @@ class FusedEngine(NamedTuple):
         if self.stats is not None:
             self.stats.backward_evaluations += products
             self.launch.field.count(values)
+
+
+def _system_for(control: StepControl | None) -> type[SystemLaunch]:
+    return OwnStepsLaunch if control and control.per_sample else SystemLaunch
 
 
 class _WithZeros(torch.autograd.Function):
@@ -189,7 +205,7 @@ class _Solve(torch.autograd.Function):
     def forward(ctx: Any, parts: tuple[FusedEngine, Procedure], y0: Tensor, *sources: Tensor) -> Tensor:
         engine, procedure = parts
         plan = procedure.retracing
-        solution = procedure.stepper.run(engine, y0, plan is None)
+        solution = procedure.stepper.run(engine, y0, procedure.steps_serve_gradient)
         states, tape = solution.states, solution.tape
         # As a saved tensor, what is kept is freed by the backward pass, not with the last reference to the result.
         ctx.parts = (

@@ -16,6 +16,7 @@ from numba.extending import lower_builtin
 __all__ = [
     "NO_REFERENCE_COUNTS",
     "Cache",
+    "call_part",
     "cgutils",
     "define_part",
     "dumps",
@@ -63,6 +64,13 @@ def define_part(function: Callable[..., Any], inline: bool) -> None:
         compiled = _compile(function, signature.args, inline)
         context.add_linking_libs([compiled.library])
         return context.call_internal(builder, compiled.fndesc, signature, arguments)
+
+
+def call_part(context: Any, builder: Any, function: Callable[..., Any], kinds: Any, values: Any) -> None:
+    """From a function of LLVM's that is none of Numba's, and so passes no error on."""
+    compiled = _compile(function, tuple(map(types.unliteral, kinds)), False)
+    context.add_linking_libs([compiled.library])
+    context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
 
 
 def type_operator(operator: Callable[..., Any], result: Callable[..., Any]) -> None:

@@ -1,13 +1,15 @@
 """Whole solves with given steps, for any field, over the blocks of samples from `begin` up to `end`.
 
 `memory` is one thread's own: the `Work` of the steps, and then what each kernel says. Nothing is allocated here.
+With a `newton` the steps are Radau's. Numba compiles each kernel for one kind of step, and leaves out the other.
 """
 
 from numpy import ndarray
 
 from relode.compiler.llvm.loops import VECTOR
-from relode.ode.cpu import steps
+from relode.ode.cpu import implicit, steps
 from relode.ode.cpu.compiling import inlined, kernel
+from relode.ode.cpu.newton import Newton
 from relode.ode.cpu.simd import Vectors, scalars, vectors
 from relode.ode.cpu.steps import Field, Plan, add_scaled, advance, copy, fill, load, store, store_chosen
 
@@ -24,6 +26,7 @@ def forward(
     memory: ndarray,
     field: Field,
     plan: Plan,
+    newton: Newton | None,
     y0: ndarray,
     states: ndarray,
     tape: ndarray,
@@ -46,7 +49,10 @@ def forward(
                     copy(state, _kept(tape, block) + step // section * field.state, field.state)
                 if field.stop[0]:
                     return
-                advance(field, plan, work, block, step, state, records)
+                if newton is None:
+                    advance(field, plan, work, block, step, state, records, 0)
+                else:
+                    implicit.advance(newton, field, plan, work, block, step, state, records)
                 step += 1
             if plan.places[output] < 1:
                 steps.interpolate(field, plan, work, plan.places[output], records, work.spare)
@@ -60,6 +66,7 @@ def backward(
     memory: ndarray,
     field: Field,
     plan: Plan,
+    newton: Newton | None,
     y0: ndarray,
     cotangents: ndarray,
     tape: ndarray,
@@ -94,13 +101,22 @@ def backward(
                 for step in range(first, last):
                     if field.stop[0]:
                         return
-                    advance(field, plan, work, block, step, state, records + (step - first) * size)
+                    if newton is None:
+                        advance(field, plan, work, block, step, state, records + (step - first) * size, 0)
+                    else:
+                        implicit.advance(
+                            newton, field, plan, work, block, step, state, records + (step - first) * size
+                        )
             for step in range(last - 1, first - 1, -1):
                 if field.stop[0]:
                     return
                 while plan.outputs[output] == step + 1 and plan.places[output] >= 1:
                     steps.add(cotangents[output], block, field.lanes, adjoint)
                     output -= 1
+                if newton is not None:
+                    of_step = records + (step - first) * size
+                    implicit.retreat(newton, field, plan, work, block, step, adjoint, of_step, gradient)
+                    continue
                 steps.begin_retreat(field, plan, work, block, step, adjoint)
                 while plan.outputs[output] == step + 1:
                     fill(work.spare, field.state, 0.0)
@@ -111,7 +127,9 @@ def backward(
                         seed = work.slopes + stage * field.state
                         add_scaled(seed, seed, weight, work.sizes, field.pitch, work.spare, field.state)
                     output -= 1
-                steps.retreat(field, plan, work, step, adjoint, records + (step - first) * size, gradient)
+                steps.retreat(
+                    field, plan, work, block, step, adjoint, records + (step - first) * size, gradient
+                )
         steps.add(cotangents[0], block, field.lanes, adjoint)
         store(adjoint, block, field.lanes, start_gradient)
         if each.size:
@@ -144,7 +162,9 @@ def tangent(
                 if field.stop[0]:
                     return
                 records = _kept(tape, block) + step * size
-                steps.carry(field, plan, work, block, step, work.rest, records, vectors(change, 0))
+                steps.carry(
+                    field.product, field, plan, work, block, step, work.rest, records, vectors(change, 0)
+                )
                 step += 1
             store(work.rest, block, field.lanes, result[output])
 
@@ -188,7 +208,7 @@ def jacobian(
             if output:
                 first, last = plan.outputs[output - 1], plan.outputs[output]
                 for step in range(first, last):
-                    advance(field, plan, work, block, step, state, records + (step - first) * size)
+                    advance(field, plan, work, block, step, state, records + (step - first) * size, 0)
                 for i in range(width):
                     row = new + i * length
                     fill(row, length, 0.0)
@@ -197,7 +217,9 @@ def jacobian(
                         scalars(adjoint)[i * lanes + lane] = 1.0
                     for step in range(last - 1, first - 1, -1):
                         steps.begin_retreat(field, plan, work, block, step, adjoint)
-                        steps.retreat(field, plan, work, step, adjoint, records + (step - first) * size, row)
+                        steps.retreat(
+                            field, plan, work, block, step, adjoint, records + (step - first) * size, row
+                        )
                     for k in range(width):
                         factors = adjoint + k * field.pitch
                         if lanes == 1:

@@ -1,6 +1,5 @@
 """Calling the kernels with tensors, on as many threads as PyTorch uses."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,8 +13,9 @@ from relode.compiler.llvm.loops import VECTOR
 from relode.compiler.llvm.program import Program, program_for, vectors_for
 from relode.ode.cpu import kernels
 from relode.ode.cpu.memory import empty
-from relode.ode.cpu.plans import plan_for
-from relode.ode.cpu.steps import Field, Plan, work_size
+from relode.ode.cpu.newton import EVALUATIONS, Newton
+from relode.ode.cpu.plans import plan_for, untabled
+from relode.ode.cpu.steps import Field, Plan, section_length, work_size
 from relode.ode.cpu.threads import interruptibly, side_by_side
 from relode.ode.drive import Drive
 from relode.ode.fields.chain import schedule_of
@@ -26,11 +26,14 @@ from relode.ode.methods.tableaus import Tableau
 LEAST_WORK = 4_000_000
 # What calling the field costs, and the work past which Ctrl-C is not to wait: a tenth of a second at worst.
 CALL_WORK, LONG_WORK = 500, 500_000_000
+NEWTON_WORK = 8  # what an implicit step costs, in explicit ones and in cubes of the width
 # Up to LONE samples go one by one. From MANY on, a block of WIDE makes the most of each weight that is loaded.
 LONE, MANY, WIDE = 2, 25, 32
 # A gradient up to this long keeps a vector of sums for each weight, which are added up at the end. A longer one would
 # far outgrow the first-level cache, and is summed over the lanes at once, by matrix products.
 MOST_SUMMED_LATE = 2048
+# By the bytes of a number: three quarters of its digits, as in PyTorch's engine.
+NEWTON_PRECISION = {4: 2.0**-17, 8: 2.0**-39}
 NO_CHOICE = np.empty(0, np.int64)
 
 
@@ -40,11 +43,17 @@ class Bound(NamedTuple):
     program: Program
     field: Field
     plan: Plan
+    newton: Newton | None
 
     @property
     def records(self) -> int:
         """The vectors in the records of one step."""
         return len(self.plan.fractions) * self.field.record
+
+    @property
+    def iterated(self) -> int:
+        """The evaluations of Newton's iterations so far, for the sample that needed the most."""
+        return 0 if self.newton is None else int(self.newton.progress[:, EVALUATIONS].max())
 
 
 class Tape(NamedTuple):
@@ -54,15 +63,25 @@ class Tape(NamedTuple):
     section: int = 0
 
 
+class Gradients(NamedTuple):
+    """The kernels' own: rows for y0, and the `weights`' flat."""
+
+    start: np.ndarray
+    weights: np.ndarray
+    inputs: Tensor | None = None
+
+
 class Launch:
     """A field at its present weights, which are copied. The kernels' states are rows (samples, width), where the
-    field's own values for each sample follow y."""
+    field's own values for each sample follow y. Implicit steps take the samples `one_by_one`."""
 
-    def __init__(self, field: GraphField, y0: Tensor, drive: Drive | None) -> None:
+    def __init__(self, field: GraphField, y0: Tensor, drive: Drive | None, one_by_one: bool = False) -> None:
         self.field, self.drive, self.shape, samples = field, drive, y0.shape, field.samples
+        self.inputs = None if drive is None else drive.joined()
+        self.pulls_inputs = self.inputs is not None and self.inputs.requires_grad
         start = y0.numpy(force=True)
         self.dtype, self.moving = start.dtype, start.size // samples
-        self.lanes = 1 if samples <= LONE else VECTOR if samples < MANY else WIDE
+        self.lanes = 1 if samples <= LONE or one_by_one else VECTOR if samples < MANY else WIDE
         self.blocks = -(-samples // self.lanes)
         self.own = None if field.own is None else field.own.numpy(force=True)
         self.width = self.moving + (0 if self.own is None else self.own.shape[1])
@@ -71,9 +90,20 @@ class Launch:
         self.nothing = np.empty((0, 0), self.dtype)
         self.weights = self.flat(field.weights, field.data)
 
-    def flat(self, weights: Sequence[Tensor], data: Sequence[Tensor | np.ndarray] = ()) -> np.ndarray:
+    @property
+    def sources(self) -> Sequence[Tensor]:
+        """What gets a gradient, other than y0."""
+        return (
+            [*self.field.sources, self.inputs]
+            if self.inputs is not None and self.pulls_inputs
+            else self.field.sources
+        )
+
+    def flat(self, weights: Sequence[Tensor], data: Sequence[Tensor | float] = ()) -> np.ndarray:
         """Node by node."""
-        arrays = [each.numpy(force=True) if isinstance(each, Tensor) else each for each in (*weights, *data)]
+        arrays: list[Any] = [
+            each.numpy(force=True) if isinstance(each, Tensor) else each for each in (*weights, *data)
+        ]
         if self.field.nodes > 1:
             return np.concatenate([array.reshape(self.field.nodes, -1) for array in arrays], axis=1).reshape(
                 -1
@@ -85,15 +115,26 @@ class Launch:
         places = np.arange(self.parameters).reshape(self.field.nodes, -1)
         return np.concatenate(np.split(places, np.cumsum(self.sizes), axis=1), axis=None)
 
-    def gradients(self, start: np.ndarray, flat: np.ndarray) -> list[Tensor]:
-        """For y0 and the field's sources, from the kernels' rows and flat gradient."""
-        found, by_node, first = [self.states(start)], flat.reshape(self.field.nodes, -1), 0
+    def gradients(self, found: Gradients) -> list[Tensor]:
+        """For y0 and the `sources`."""
+        tensors, by_node, first = [self.states(found.start)], found.weights.reshape(self.field.nodes, -1), 0
         for weight, size in zip(self.field.weights, self.sizes, strict=True):
-            found.append(
-                torch.from_numpy(np.ascontiguousarray(by_node[:, first : first + size]).reshape(weight.shape))
-            )
+            part = np.ascontiguousarray(by_node[:, first : first + size])
+            tensors.append(torch.from_numpy(part.reshape(weight.shape)))
             first += size
-        return found if self.own is None else [*found, torch.from_numpy(start[:, self.moving :])]
+        if self.own is not None:
+            tensors.append(torch.from_numpy(found.start[:, self.moving :]))
+        return tensors if found.inputs is None else [*tensors, found.inputs]
+
+    def input_gradient(self, bound: Bound, grid: Grid) -> Tensor | None:
+        """After a backward pass over the steps of `grid`."""
+        if self.inputs is None or not self.pulls_inputs:
+            return None
+        intervals = grid.intervals if len(bound.plan.first) else None
+        table = bound.field.input_gradient
+        return torch.from_numpy(
+            untabled(table, bound.program, self.field.samples, intervals, self.inputs.shape)
+        )
 
     def rows(self, states: Tensor, with_own: bool = True) -> np.ndarray:
         """States, or with zeros for the own values their cotangents or tangents, with any leading axes."""
@@ -122,30 +163,45 @@ class Launch:
             rows = np.ascontiguousarray(rows[..., : self.moving])
         return torch.from_numpy(rows.reshape((*lead, *self.shape)))
 
-    def bind(self, grid: Grid, tableau: Tableau, product: str | None = None, each: bool = False) -> Bound:
+    def bind(
+        self,
+        grid: Grid,
+        tableau: Tableau,
+        product: str | None = None,
+        each: bool = False,
+        pulls_state: bool = False,
+    ) -> Bound:
         """With the routine `product`. For the gradient of `each` sample its lanes are not folded."""
         schedule = schedule_of(self.field, grid, tableau.fractions)
-        program = program_for(schedule.graph, self.dtype, self.lanes)
+        program = program_for(schedule.graph, self.dtype, self.lanes, self.pulls_inputs)
+        plan = plan_for(grid, tableau, schedule, program, self.drive, self.inputs, self.field.samples)
         lanes = self._gradient_lanes(program, each) if product == "pull" else 1
         value = program.compiled("value")
         other = program.compiled(product, lanes) if product else value
+        pull_state = program.compiled("pull state") if pulls_state or tableau.is_implicit else value
+        has_input_gradient = self.pulls_inputs and product == "pull"
         field = Field(
             value=value.code.address,
             product=other.code.address,
+            pull_state=pull_state.code.address,
             lanes=self.lanes,
             pitch=program.pitch,
             state=program.state,
             record=program.record,
-            scratch=max(value.scratch, other.scratch),
+            scratch=max(value.scratch, other.scratch, pull_state.scratch),
             inputs=program.inputs,
             is_timed=program.is_timed,
             node=self.parameters // self.field.nodes,
             gradient_lanes=lanes,
+            precision=NEWTON_PRECISION[self.dtype.itemsize],
             weights=self.weights,
+            input_gradient=np.zeros(
+                (self.blocks, *plan.inputs.shape[1:]) if has_input_gradient else (0,) * 4, self.dtype
+            ),
             stop=np.zeros(1, bool),
         )
         return Bound(
-            program, field, plan_for(grid, tableau, schedule, program, self.drive, self.field.samples)
+            program, field, plan, Newton.of(self.moving, 1, (self.blocks,)) if tableau.is_implicit else None
         )
 
     def forward(self, bound: Bound, y0: np.ndarray, keep: str | None = None) -> tuple[np.ndarray, Tape]:
@@ -154,31 +210,39 @@ class Launch:
         if keep == "records":
             tape = Tape(self.empty(self.blocks, steps * bound.records * VECTOR))
         elif keep == "checkpoints":
-            section = math.isqrt(max(steps - 1, 0)) + 1
+            section = section_length(steps)
             size = -(-steps // section) * bound.field.state * VECTOR
             tape = Tape(self.empty(self.blocks, size), section)
         states = self.empty(len(bound.plan.outputs), *y0.shape)
-        self._run(kernels.forward, bound, bound.field.state + bound.records, y0, states, *tape)
+        self.run(kernels.forward, bound, bound.field.state + bound.records, bound.newton, y0, states, *tape)
         return states, tape
 
     def backward(
         self, bound: Bound, y0: np.ndarray, tape: Tape, cotangents: np.ndarray, each: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
         """Jᵀ·cotangents for y0, and for the weights: summed and flat, or in their own order for `each` sample."""
-        lanes, start = bound.field.gradient_lanes, np.empty_like(y0)
-        count = vectors_for(self.parameters * lanes)
+        lanes, start, count = bound.field.gradient_lanes, np.empty_like(y0), self.gradient_size(bound)
         chosen = self.order() * lanes if each else NO_CHOICE
         own = self.empty(len(y0), 1, self.parameters) if each else self.nothing[None]
         vectors = count + 2 * bound.field.state + tape.section * bound.records
-        memory = self._run(kernels.backward, bound, vectors, y0, cotangents, *tape, start, count, chosen, own)
-        if each:
-            return start, own[:, 0]
+        memory = self.run(
+            kernels.backward, bound, vectors, bound.newton, y0, cotangents, *tape, start, count, chosen, own
+        )
+        return start, own[:, 0] if each else self.summed_gradient(bound, memory)
+
+    def gradient_size(self, bound: Bound) -> int:
+        """In vectors. They are an even number, so that what follows starts a line of the cache."""
+        return 2 * vectors_for(-(-self.parameters * bound.field.gradient_lanes // 2))
+
+    def summed_gradient(self, bound: Bound, memory: np.ndarray) -> np.ndarray:
+        """Over the lanes, and over the threads at the start of whose `memory` it lies."""
+        lanes = bound.field.gradient_lanes
         sums = memory[:, : self.parameters * lanes].reshape(len(memory), self.parameters, lanes)
-        return start, sums[0, :, 0].copy() if sums.size == self.parameters else np.einsum("twl->w", sums)
+        return sums[0, :, 0].copy() if sums.size == self.parameters else np.einsum("twl->w", sums)
 
     def tangent(self, bound: Bound, tape: Tape, start_change: np.ndarray, change: np.ndarray) -> np.ndarray:
         result = self.empty(len(bound.plan.outputs), *start_change.shape)
-        self._run(kernels.tangent, bound, bound.field.state, tape.array, start_change, change, result)
+        self.run(kernels.tangent, bound, bound.field.state, tape.array, start_change, change, result)
         return result
 
     def jacobian(self, bound: Bound, y0: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -194,7 +258,7 @@ class Launch:
         )
         final = self.empty(samples, 1, width * columns)
         vectors = 2 * (width * length + bound.field.state) + int(np.diff(outputs).max()) * bound.records
-        self._run(kernels.jacobian, bound, vectors, y0, states, width, count, chosen, result, final)
+        self.run(kernels.jacobian, bound, vectors, y0, states, width, count, chosen, result, final)
         return (
             states,
             result.reshape(samples, len(outputs), rows, columns),
@@ -204,7 +268,8 @@ class Launch:
     def step_work(self, bound: Bound) -> int:
         """About the time of one step of all samples, in multiplications. A lone sample takes a whole vector."""
         evaluation = bound.program.cost * max(self.lanes, VECTOR) + CALL_WORK
-        return self.blocks * len(bound.plan.fractions) * evaluation
+        work = len(bound.plan.fractions) * evaluation
+        return self.blocks * (work if bound.newton is None else NEWTON_WORK * (work + self.moving**3))
 
     def empty(self, *shape: int) -> np.ndarray:
         return empty(shape, self.dtype)
@@ -214,11 +279,25 @@ class Launch:
             return self.lanes
         return 1 if program.parameters > MOST_SUMMED_LATE else min(self.lanes, VECTOR)
 
-    def _run(self, kernel: Callable[..., Any], bound: Bound, vectors: int, *arguments: Any) -> np.ndarray:
-        """Each thread takes a fixed share of the blocks, so the same thread count gives the same bits."""
-        program, field, plan = bound
-        size, blocks = (work_size(field, plan) + vectors) * VECTOR, self.blocks
-        work = self.field.samples * len(plan.rows) * len(plan.fractions) * program.cost
+    def run(
+        self,
+        kernel: Callable[..., Any],
+        bound: Bound,
+        vectors: int,
+        *arguments: Any,
+        steps: int | None = None,
+    ) -> np.ndarray:
+        """Each thread takes a fixed share of the blocks, so the same thread count gives the same bits.
+
+        `steps` is about their number, if those of the plan are to be divided.
+        """
+        program, field, plan, _ = bound
+        size, blocks, steps = (
+            (work_size(field, plan) + vectors) * VECTOR,
+            self.blocks,
+            steps or len(plan.rows),
+        )
+        work = self.field.samples * steps * len(plan.fractions) * program.cost
         threads = max(min(torch.get_num_threads(), blocks, work // LEAST_WORK), 1)
         # Neighbouring threads stay a page apart, or one's prefetching would take the other's cache lines.
         memory = self.empty(threads, size + (1024 if threads > 1 else 0))
@@ -228,7 +307,7 @@ class Launch:
             kernel(first, last, memory[thread], field, plan, *arguments)
 
         run = partial(share, 0) if threads == 1 else partial(side_by_side, share, threads)
-        if len(plan.rows) * self.step_work(bound) > LONG_WORK:
+        if steps * self.step_work(bound) > LONG_WORK:
             interruptibly(run, field.stop)
         else:
             run()

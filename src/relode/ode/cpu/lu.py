@@ -1,33 +1,51 @@
-"""Solving small linear systems inside a kernel, in place."""
+"""Solving small linear systems, real or complex, inside a kernel and in place."""
 
 import numpy as np
 
-from relode.ode.cpu.compiling import part
+from relode.ode.cpu.compiling import inlined, part
+
+
+@inlined
+def _size(x: complex) -> float:
+    return abs(x.real) + abs(x.imag)
+
+
+@inlined
+def _reciprocal(x: complex) -> complex:
+    """Numba's division of complex numbers would raise for a zero."""
+    scale = 1 / _size(x)
+    unit = x * scale
+    return unit.conjugate() * (scale / (unit.real * unit.real + unit.imag * unit.imag))
 
 
 @part
-def factorise(matrix: np.ndarray, pivots: np.ndarray, count: int) -> None:
-    """LU with row pivoting, of the leading block. LAPACK's calls would cost more than these small sums."""
+def factorise(matrix: np.ndarray, pivots: np.ndarray) -> None:
+    """LU with row pivoting, whose diagonal holds reciprocals. LAPACK's calls would cost more than these small sums."""
+    count = len(matrix)
     for k in range(count):
         best = k
         for i in range(k + 1, count):
-            if abs(matrix[i, k]) > abs(matrix[best, k]):
+            if _size(matrix[i, k]) > _size(matrix[best, k]):
                 best = i
         pivots[k] = best
         for j in range(count if best != k else 0):
             matrix[k, j], matrix[best, j] = matrix[best, j], matrix[k, j]
+        matrix[k, k] = _reciprocal(matrix[k, k])
+        pivot_row = matrix[k, k + 1 :]
         for i in range(k + 1, count):
             if matrix[i, k] != 0:
-                factor = matrix[i, k] / matrix[k, k]
-                matrix[i, k] = factor
-                for j in range(k + 1, count):
-                    matrix[i, j] -= factor * matrix[k, j]
+                matrix[i, k] *= matrix[k, k]
+                factor, row = matrix[i, k], matrix[i, k + 1 :]
+                for j in range(len(row)):
+                    row[j] -= factor * pivot_row[j]
 
 
 @part
-def substitute(matrix: np.ndarray, pivots: np.ndarray, count: int, right: np.ndarray, width: int) -> None:
+def substitute(matrix: np.ndarray, pivots: np.ndarray, right: np.ndarray) -> None:
+    """For each column of `right`."""
+    count, width = right.shape
     for k in range(count):
-        for column in range(width):
+        for column in range(width if pivots[k] != k else 0):
             right[k, column], right[pivots[k], column] = right[pivots[k], column], right[k, column]
     for i in range(count):
         for k in range(i):
@@ -42,4 +60,4 @@ def substitute(matrix: np.ndarray, pivots: np.ndarray, count: int, right: np.nda
                 for column in range(width):
                     right[i, column] -= factor * right[k, column]
         for column in range(width):
-            right[i, column] /= matrix[i, i]
+            right[i, column] *= matrix[i, i]

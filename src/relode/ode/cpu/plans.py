@@ -1,6 +1,9 @@
 """Laying steps and inputs out for the kernels."""
 
+import math
+
 import numpy as np
+from torch import Tensor
 
 from relode.compiler.llvm.loops import VECTOR
 from relode.compiler.llvm.program import Program
@@ -15,8 +18,15 @@ MOST_PLANS = 16  # that a grid keeps
 
 
 def plan_for(
-    grid: Grid, tableau: Tableau, schedule: Schedule, program: Program, drive: Drive | None, samples: int
+    grid: Grid,
+    tableau: Tableau,
+    schedule: Schedule,
+    program: Program,
+    drive: Drive | None,
+    inputs: Tensor | None,
+    samples: int,
 ) -> Plan:
+    """`inputs` are the joined coefficients of the `drive`."""
     if grid.points.shape[1] not in (1, samples):
         raise InputError(f"There are times for {grid.points.shape[1]} trajectories, but {samples} states.")
     key = (
@@ -31,9 +41,9 @@ def plan_for(
         if len(grid.tables) >= MOST_PLANS:
             grid.tables.clear()
         plan = grid.tables[key] = _plan(grid, tableau, schedule, program)
-    if drive is None:
+    if drive is None or inputs is None:
         return plan
-    coefficients = drive.coefficients.numpy(force=True)
+    coefficients = inputs.numpy(force=True)
     coefficients = coefficients.reshape(*coefficients.shape[:2], -1, coefficients.shape[-1]).swapaxes(2, 3)
     if len(coefficients) <= grid.intervals.max() or coefficients.shape[3] not in (1, samples):
         raise InputError("The inputs do not cover every interval and trajectory of the solve.")
@@ -69,7 +79,7 @@ def _plan(grid: Grid, tableau: Tableau, schedule: Schedule, program: Program) ->
         np.empty(0, np.int64) if schedule.first is None else schedule.first,
         np.empty((0, 0, 0, 0), program.dtype) if signals is None else _table(signals[:, None], program),
     )
-    return Plan(*(a if a.flags.c_contiguous and a.flags.writeable else a.copy() for a in arrays))
+    return Plan(*(a if a.flags.c_contiguous and a.flags.writeable else a.copy() for a in arrays), grid.margin)
 
 
 def _table(array: np.ndarray, program: Program) -> np.ndarray:
@@ -82,3 +92,20 @@ def _table(array: np.ndarray, program: Program) -> np.ndarray:
     )
     by_block = np.array(np.moveaxis(array[..., chosen], 3, 0), dtype=program.dtype, order="C")
     return by_block.reshape(blocks, *array.shape[:2], -1)
+
+
+def untabled(
+    table: np.ndarray, program: Program, samples: int, intervals: np.ndarray | None, shape: tuple[int, ...]
+) -> np.ndarray:
+    """From a gradient that is laid out as `_table` is to one for coefficients of this `shape`.
+
+    If the table has a row for each step, those lie in the `intervals`.
+    """
+    blocks, rows, terms, _ = table.shape
+    by_lane = table.reshape(blocks, rows, terms, program.inputs, -1)[..., : shape[-1], : program.lanes]
+    by_sample = by_lane.transpose(1, 2, 0, 4, 3).reshape(rows, terms, -1, shape[-1])[:, :, :samples]
+    found = by_sample if math.prod(shape[2:-1]) == samples else by_sample.sum(axis=2, keepdims=True)
+    if intervals is not None:
+        by_step, found = found, np.zeros((shape[0], *found.shape[1:]), found.dtype)
+        np.add.at(found, intervals, by_step)
+    return np.ascontiguousarray(found).reshape(shape)

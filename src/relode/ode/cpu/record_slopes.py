@@ -10,6 +10,7 @@ import numpy as np
 
 from relode.compiler.llvm.loops import VECTOR
 from relode.ode.cpu.compiling import inlined, part
+from relode.ode.cpu.newton import Newton
 from relode.ode.cpu.simd import call
 
 OVERSHOOT = 1e-7  # of a state's largest size: so far below zero it is zero, but for the solver's error
@@ -57,32 +58,29 @@ class Work(NamedTuple):
     errors: np.ndarray
     peaks: np.ndarray
     tolerances: np.ndarray
-    increments: np.ndarray
-    stage_jacobians: np.ndarray
-    matrix: np.ndarray
-    right: np.ndarray
-    pivots: np.ndarray
+    newton: Newton
 
     @classmethod
     def of(cls, code: Code, constants: np.ndarray, stages: int, degrees: int, width: int) -> "Work":
         count, columns = code.states, code.states + code.parameters
-        sources = np.concatenate(
-            [np.zeros(columns + code.inputs + code.doses + code.switches + 2), constants]
+        return cls(
+            sources=np.concatenate(
+                [np.zeros(columns + code.inputs + code.doses + code.switches + 2), constants]
+            ),
+            scales=_padded(code.parameters),
+            clock=_padded(2),
+            drive=_padded((degrees, code.inputs)),
+            value=_padded(count),
+            jacobian=_padded((count, columns)),
+            state=_padded((count, width)),
+            new=_padded((count, width)),
+            point=_padded((count, width)),
+            slopes=_padded((stages + 1, count, width)),
+            errors=_padded((count, width)),
+            peaks=_padded(count),
+            tolerances=_padded(count),
+            newton=Newton.of(count, width),
         )
-        wide = (count, width)
-        shapes: list[Any] = [
-            code.parameters,
-            2,
-            (degrees, code.inputs),
-            count,
-            (count, columns),
-            wide,
-            wide,
-            wide,
-        ]
-        shapes += [(max(stages, 4) + 1, *wide), wide, count, count, 3 * count, (3, count, columns)]
-        shapes += [(3 * count, 3 * count), (3 * count, width)]
-        return cls._make([sources, *map(_padded, shapes), np.zeros(3 * count, np.int64)])
 
 
 @inlined

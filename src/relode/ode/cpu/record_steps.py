@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from relode.compiler.llvm.loops import VECTOR
+from relode.ode.cpu import newton as equations
 from relode.ode.cpu.compiling import inlined, part
-from relode.ode.cpu.lu import factorise, substitute
-from relode.ode.cpu.record_slopes import Code, Work, chain, evaluate, inlined_slope, place, slope
+from relode.ode.cpu.record_slopes import Code, Work, inlined_slope, slope
 from relode.ode.cpu.simd import vectors
 from relode.ode.methods import radau
 
@@ -17,8 +17,8 @@ SENSITIVITY_SLACK = 100.0
 # A state that has not yet left zero has no size of its own. It borrows this share of the largest state's.
 BORROWED = 1e-16
 ROUNDING = 100 * 2.0**-52  # of a sum whose terms cancel, as a share of their sizes
-NEWTON_ITERATIONS, NEWTON_TOLERANCE = 10, 0.1  # in tolerances; what remains is about its square
-NODES, MATRIX, ERROR, EIGENVALUE = radau.NODES, radau.MATRIX, radau.ERROR, radau.EIGENVALUE
+NEWTON_SHARE = 0.1  # of rtol: what the iteration may leave, since that adds up over the steps
+NODES = radau.NODES
 
 
 class Method(NamedTuple):
@@ -121,72 +121,28 @@ def stiffness(work: Work, stages: int, size: float) -> float:
 
 
 @part
-def _newton(code: Code, work: Work, elapsed: float, size: float) -> None:
-    """One iteration for the stages' increments. Its correction is left in the first column of `right`."""
-    count, increments = code.states, work.increments
-    for stage in range(3):
-        for i in range(count):
-            work.point[i, 0] = work.state[i, 0] + increments[stage * count + i]
-        place(code, work, work.point, elapsed + NODES[stage] * size)
-        evaluate(code, work, work.stage_jacobians[stage])
-        for i in range(count):
-            work.slopes[1 + stage, i, 0] = work.value[i]
-    for row in range(3 * count):
-        own, i = divmod(row, count)
-        work.right[row, 0] = -increments[row]
-        for stage in range(3):
-            weight = size * MATRIX[own, stage]
-            work.right[row, 0] += weight * work.slopes[1 + stage, i, 0]
-            for k in range(count):
-                work.matrix[row, stage * count + k] = -weight * work.stage_jacobians[stage, i, k]
-        work.matrix[row, row] += 1
-    factorise(work.matrix, work.pivots, 3 * count)
-    substitute(work.matrix, work.pivots, 3 * count, work.right, 1)
-    for row in range(3 * count):
-        increments[row] += work.right[row, 0]
-    for i in range(count):
-        work.new[i, 0] = work.state[i, 0] + increments[2 * count + i]
-
-
-@part
 def implicit_step(code: Code, method: Method, work: Work, elapsed: float, size: float) -> float:
-    """As `explicit_step`. Newton's last matrix gives the exact derivatives of the step."""
-    count, width, right = code.states, work.state.shape[1], work.right
-    # The estimate has a lower order than the method. Hairer and Wanner's rule makes up for that.
-    rtol, before = max(0.1 * method.rtol ** (2 / 3), method.rtol), math.inf
-    for row in range(3 * count):
-        work.increments[row] = 0.0
-    for iteration in range(NEWTON_ITERATIONS):
-        _newton(code, work, elapsed, size)
-        _set_tolerances(method, work, rtol, size)
-        change = 0.0
-        for row in range(3 * count):
-            change += (right[row, 0] / work.tolerances[row % count]) ** 2
-        if change < NEWTON_TOLERANCE**2:
+    """As `explicit_step`."""
+    newton, (count, width) = work.newton, work.state.shape
+    copy(work.state, newton.start)
+    equations.begin(newton, size, equations.FORWARD)
+    while True:
+        for stage in range(3):
+            for i in range(count):
+                for column in range(width):
+                    work.point[i, column] = work.state[i, column] + newton.increments[stage, i, column]
+            slope(code, work, work.point, elapsed + NODES[stage] * size, newton.slopes[stage])
+            if stage == 0 and equations.needs_jacobian(newton):
+                copy(work.jacobian[:, :count], newton.jacobian)
+        if equations.correct(newton, size, max(NEWTON_SHARE * method.rtol, ROUNDING)):
             break
-        if not change < math.inf or iteration == NEWTON_ITERATIONS - 1 or (iteration > 2 and change > before):
-            return math.nan
-        before = change
-    for stage in range(3):
-        chain(work, work.value, work.stage_jacobians[stage], work.state, work.slopes[1 + stage])
-    for row in range(3 * count):
-        own, i = divmod(row, count)
-        for column in range(width):
-            right[row, column] = 0.0
-            for stage in range(3):
-                right[row, column] += size * MATRIX[own, stage] * work.slopes[1 + stage, i, column]
-    substitute(work.matrix, work.pivots, 3 * count, right, width)
-    for row in range(3 * count):
-        right[row, 0] = work.increments[row]
     for i in range(count):
         for column in range(width):
-            work.new[i, column] = work.state[i, column] + right[2 * count + i, column]
-            work.errors[i, column] = work.slopes[0, i, column]
-            for stage in range(3):
-                work.errors[i, column] += ERROR[stage] * right[stage * count + i, column] / size
-        for k in range(count):
-            work.matrix[i, k] = (EIGENVALUE / size if i == k else 0.0) - work.stage_jacobians[0, i, k]
-    factorise(work.matrix, work.pivots, count)
-    substitute(work.matrix, work.pivots, count, work.errors, width)
+            work.new[i, column] = work.state[i, column] + newton.increments[2, i, column]
+    copy(work.slopes[0], work.errors)
+    equations.estimate_error(newton, size, work.errors)
     slope(code, work, work.new, elapsed + size, work.slopes[len(work.slopes) - 1])
+    # The estimate has a lower order than the method. Hairer and Wanner's rule makes up for that.
+    rtol = max(0.1 * method.rtol ** (2 / 3), method.rtol)
+    _set_tolerances(method, work, rtol, size)
     return _error(work, work.errors, rtol)

@@ -10,6 +10,7 @@ import numpy as np
 
 from relode.ode.cpu.compiling import kernel, part
 from relode.ode.cpu.controlled import size_factor
+from relode.ode.cpu.newton import forget
 from relode.ode.cpu.record_slopes import Code, Work, chain, live_index, place, run
 from relode.ode.cpu.record_steps import Method, copy, explicit_step, implicit_step, stiffness
 from relode.ode.cpu.record_switches import Switches, cross, first_change, look, settle
@@ -255,6 +256,7 @@ def _simulate(
     first, last, ending = rows.firsts[jobs.records[job]], rows.lasts[jobs.records[job]], jobs.endings[job]
     pace, node = readings.pace, 0
     pace[SIZE], pace[IS_IMPLICIT], pace[STIFF_COUNT], pace[CALM_COUNT] = 0, method.is_implicit, 0, 0
+    forget(work.newton)
     for i in range(code.parameters):
         work.sources[code.states + i], work.scales[i] = jobs.values[job, i], jobs.scales[job, i]
     for row in range(first, last):

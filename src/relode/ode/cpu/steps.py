@@ -3,6 +3,7 @@
 A block's state holds the lanes of its first number, then those of the second, and so on. Sizes count vectors.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +13,15 @@ from relode.ode.cpu.compiling import inlined, part
 from relode.ode.cpu.simd import Vectors, call, moved, scalars, vectors
 from relode.ode.methods import step_control
 
-time_at = part(step_control.time_at)
+time_at, clear_of_ends = part(step_control.time_at), part(step_control.clear_of_ends)
 
 
 class Field(NamedTuple):
-    """A `Program` at some weights. `value` and `product` are the addresses of two of its routines."""
+    """A `Program` at some weights. `value`, `product` and `pull_state` are the addresses of its routines."""
 
     value: int
     product: int
+    pull_state: int
     lanes: int
     pitch: int  # the vectors that the lanes of a time or an input take
     state: int
@@ -29,7 +31,9 @@ class Field(NamedTuple):
     is_timed: bool
     node: int  # the weights from one node of a control to the next
     gradient_lanes: int
+    precision: float  # to which an implicit step is solved
     weights: np.ndarray
+    input_gradient: np.ndarray  # unless empty, laid out as a `Plan`'s inputs are, for every block
     stop: np.ndarray  # one flag, which another thread sets to end the kernel at its next step
 
 
@@ -50,6 +54,7 @@ class Plan(NamedTuple):
     rows: np.ndarray
     first: np.ndarray  # the first node in play; empty if there is one node
     inputs: np.ndarray  # (1 or blocks, rows, terms, inputs × pitch × VECTOR): a polynomial's coefficients
+    margin: float
 
 
 class Work(NamedTuple):
@@ -57,6 +62,7 @@ class Work(NamedTuple):
 
     sizes: Vectors
     fraction: Vectors
+    share: Vectors
     spare: Vectors
     slopes: Vectors
     scratch: Vectors
@@ -64,16 +70,30 @@ class Work(NamedTuple):
 
 
 def work_size(field: Field, plan: Plan) -> int:
-    return 2 * field.pitch + (len(plan.fractions) + 1) * field.state + field.scratch
+    return 3 * field.pitch + (len(plan.fractions) + 1) * field.state + field.scratch
+
+
+@inlined
+def work_at(memory: Vectors, field: Field, plan: Plan) -> Work:
+    spare = memory + 3 * field.pitch
+    scratch = spare + (len(plan.fractions) + 1) * field.state
+    return Work(
+        memory,
+        memory + field.pitch,
+        memory + 2 * field.pitch,
+        spare,
+        spare + field.state,
+        scratch,
+        scratch + field.scratch,
+    )
 
 
 @inlined
 def work_in(memory: Vectors, field: Field, plan: Plan) -> Work:
     """The states start as zeros, since the field leaves a lone sample's padding alone."""
-    spare, size = memory + 2 * field.pitch, (len(plan.fractions) + 1) * field.state
-    fill(spare, size, 0.0)
-    scratch = spare + size
-    return Work(memory, memory + field.pitch, spare, spare + field.state, scratch, scratch + field.scratch)
+    work = work_at(memory, field, plan)
+    fill(work.spare, (len(plan.fractions) + 1) * field.state, 0.0)
+    return work
 
 
 @inlined
@@ -109,14 +129,41 @@ def spread(row: np.ndarray, block: int, lanes: int, out: Vectors) -> None:
 
 @part
 def _write_times(
-    start: np.ndarray, end: np.ndarray, place: float, inside: bool, block: int, lanes: int, out: Vectors
+    start: np.ndarray,
+    end: np.ndarray,
+    place: float,
+    inside: bool,
+    margin: float,
+    block: int,
+    lanes: int,
+    out: Vectors,
 ) -> None:
     if len(start) == 1:
-        fill(out, (lanes + VECTOR - 1) // VECTOR, time_at(start[0], end[0], place, inside))
+        time = time_at(start[0], end[0], place, inside)
+        fill(
+            out,
+            (lanes + VECTOR - 1) // VECTOR,
+            clear_of_ends(time, start[0], end[0], margin) if margin else time,
+        )
     else:
         for lane in range(lanes):
             sample = min(block * lanes + lane, len(start) - 1)
             scalars(out)[lane] = time_at(start[sample], end[sample], place, inside)
+
+
+@inlined
+def _write_fraction(field: Field, plan: Plan, work: Work, block: int, step: int, place: float) -> None:
+    """How far through its interval each lane is."""
+    spread(plan.offsets[step], block, field.lanes, work.fraction)
+    spread(plan.shares[step], block, field.lanes, work.share)
+    for i in range(field.pitch):
+        work.fraction[i] += place * work.share[i]
+
+
+@part
+def section_length(steps: int) -> int:
+    """The steps between two checkpoints: the root of their number, rounded up."""
+    return int(math.sqrt(max(steps - 1, 0))) + 1
 
 
 @inlined
@@ -134,17 +181,21 @@ def evaluate(
         blocks, rows, terms, length = plan.inputs.shape
         row = vectors(plan.inputs, ((block if blocks > 1 else 0) * rows + plan.rows[step]) * terms * length)
         if terms > 1:
-            spread(plan.offsets[step], block, field.lanes, work.fraction)
-            spread(plan.shares[step], block, field.lanes, signals)
-            for i in range(field.pitch):
-                work.fraction[i] += place * signals[i]
+            _write_fraction(field, plan, work, block, step, place)
         copy(row + (terms - 1) * count, signals, count)
         for term in range(terms - 2, -1, -1):
             add_scaled(signals, row + term * count, 1.0, work.fraction, field.pitch, signals, count)
     if field.is_timed:
         inside = len(plan.error) > 0
         _write_times(
-            plan.points[step], plan.points[step + 1], place, inside, block, field.lanes, signals + count
+            plan.points[step],
+            plan.points[step + 1],
+            place,
+            inside,
+            plan.margin,
+            block,
+            field.lanes,
+            signals + count,
         )
     weights = vectors(field.weights, first_node(plan, step) * field.node)
     call(field.value, (record, out, work.scratch, work.spare, weights, work.spare))
@@ -152,6 +203,7 @@ def evaluate(
 
 @inlined
 def multiply(
+    routine: int,
     field: Field,
     plan: Plan,
     work: Work,
@@ -164,7 +216,47 @@ def multiply(
     """The field's product with `seed`. `other` is the gradient, or the change of the weights."""
     first = first_node(plan, step) * field.node
     own = moved(other, first * field.gradient_lanes)
-    call(field.product, (record, out, work.scratch, seed, vectors(field.weights, first), own))
+    call(routine, (record, out, work.scratch, seed, vectors(field.weights, first), own))
+
+
+@inlined
+def input_gradient_at(field: Field, plan: Plan, block: int, step: int) -> Vectors:
+    _, rows, terms, length = field.input_gradient.shape
+    return vectors(field.input_gradient, (block * rows + plan.rows[step]) * terms * length)
+
+
+@part
+def add_input_gradient(
+    field: Field, plan: Plan, work: Work, block: int, step: int, place: float, out: Vectors
+) -> None:
+    """From the inputs' cotangents, which the last product has left, to those of their coefficients."""
+    count = field.inputs * field.pitch
+    _write_fraction(field, plan, work, block, step, place)
+    for term in range(field.input_gradient.shape[2]):
+        for i in range(count):
+            out[term * count + i] += work.scratch[i]
+            work.scratch[i] *= work.fraction[i & (field.pitch - 1)]
+
+
+@inlined
+def pull(
+    field: Field,
+    plan: Plan,
+    work: Work,
+    block: int,
+    step: int,
+    stage: int,
+    records: Vectors,
+    seed: Vectors,
+    gradient: Vectors,
+) -> None:
+    """`work.spare` = (∂f/∂y)ᵀ·seed at a stage. The gradients of the weights and the inputs get their parts."""
+    multiply(
+        field.product, field, plan, work, step, records + stage * field.record, seed, work.spare, gradient
+    )
+    if field.input_gradient.size:
+        total = input_gradient_at(field, plan, block, step)
+        add_input_gradient(field, plan, work, block, step, plan.fractions[stage], total)
 
 
 @inlined
@@ -186,7 +278,7 @@ def _is_term(plan: Plan, row: int, stage: int) -> bool:
 
 
 @inlined
-def _combine(field: Field, plan: Plan, work: Work, row: int, state: Vectors, out: Vectors) -> None:
+def combine(field: Field, plan: Plan, work: Work, row: int, state: Vectors, out: Vectors) -> None:
     """out = state + h Σₗ a[row, l]·slopes[l]."""
     start, is_empty = state, True
     for stage in range(row):
@@ -207,14 +299,14 @@ def dense_weight(dense: np.ndarray, stage: int, place: float) -> float:
 
 @inlined
 def advance(
-    field: Field, plan: Plan, work: Work, block: int, step: int, state: Vectors, records: Vectors
+    field: Field, plan: Plan, work: Work, block: int, step: int, state: Vectors, records: Vectors, known: int
 ) -> None:
-    """Move `state` one step on, leaving a record of each stage, and the slopes."""
+    """Move `state` one step on, leaving a record of each stage, and the slopes. So many of those are `known`."""
     stages = len(plan.fractions)
     spread(plan.sizes[step], block, field.lanes, work.sizes)
-    for stage in range(stages + 1):
+    for stage in range(known, stages + 1):
         record = records + stage * field.record if stage < stages else state
-        _combine(field, plan, work, stage, state, record)
+        combine(field, plan, work, stage, state, record)
         slope = work.slopes + stage * field.state
         if stage < stages:
             evaluate(field, plan, work, block, step, plan.fractions[stage], record, slope)
@@ -241,12 +333,19 @@ def begin_retreat(field: Field, plan: Plan, work: Work, block: int, step: int, a
 
 @inlined
 def retreat(
-    field: Field, plan: Plan, work: Work, step: int, adjoint: Vectors, records: Vectors, gradient: Vectors
+    field: Field,
+    plan: Plan,
+    work: Work,
+    block: int,
+    step: int,
+    adjoint: Vectors,
+    records: Vectors,
+    gradient: Vectors,
 ) -> None:
     """Move `adjoint` one step back, adding the step's part of the gradient: the transpose of `carry`."""
     for stage in range(len(plan.fractions) - 1, -1, -1):
         seed = work.slopes + stage * field.state
-        multiply(field, plan, work, step, records + stage * field.record, seed, work.spare, gradient)
+        pull(field, plan, work, block, step, stage, records, seed, gradient)
         for i in range(field.state):
             adjoint[i] += work.spare[i]
         for earlier in range(stage):
@@ -257,6 +356,7 @@ def retreat(
 
 @inlined
 def carry(
+    routine: int,
     field: Field,
     plan: Plan,
     work: Work,
@@ -266,14 +366,14 @@ def carry(
     records: Vectors,
     change: Vectors,
 ) -> None:
-    """Move `tangent` one step on, as the weights move by `change`."""
+    """Move `tangent` one step on by the products of `routine`, as the weights move by `change`."""
     stages = len(plan.fractions)
     spread(plan.sizes[step], block, field.lanes, work.sizes)
     for stage in range(stages):
-        _combine(field, plan, work, stage, tangent, work.spare)
+        combine(field, plan, work, stage, tangent, work.spare)
         record, out = records + stage * field.record, work.slopes + stage * field.state
-        multiply(field, plan, work, step, record, work.spare, out, change)
-    _combine(field, plan, work, stages, tangent, tangent)
+        multiply(routine, field, plan, work, step, record, work.spare, out, change)
+    combine(field, plan, work, stages, tangent, tangent)
 
 
 @part

@@ -127,7 +127,7 @@ class Controller:
         return step_control.first_size(trial, speed, change, length, self.tableau.order)
 
     def _norm(self, error: Tensor, size: Tensor) -> float:
-        ratios = error / (self.control.atol + self.control.rtol * size)
+        ratios = error / allowed_error(self.control, size)
         parts = [ratios]
         if len(self.parts) > 1:
             parts = list(ratios.reshape(-1).split([*self.parts, ratios.numel() - sum(self.parts)])[:-1])
@@ -145,6 +145,14 @@ class Controller:
 
     def _stopped(self, status: int, segment: int, s: float, state: Tensor) -> Exception:
         return failures.stopped(status, self.segments, segment, s, state, self.control.budget)
+
+
+def allowed_error(control: StepControl, size: Tensor) -> Tensor:
+    """For entries of these sizes."""
+    if control.components is None:
+        return control.atol + control.rtol * size
+    rtol, atol = size.new_tensor(control.components).view(2, *size.shape)
+    return atol + rtol * size
 
 
 def _fastest_rate(slope: Slope, s: float, state: Tensor, first: Tensor, error: Tensor) -> float:

@@ -86,12 +86,7 @@ class Noticing(TorchFunctionMode):
         self._made: dict[int, Any] = {}
 
     def call(self, field: Field, *arguments: Any) -> Any:
-        given = [
-            part
-            for argument in arguments
-            for part in (argument if isinstance(argument, tuple) else [argument])
-        ]
-        self._made = {id(part): part for part in given}
+        self._made = {id(argument): argument for argument in arguments}
         with self, uncompiled():
             value = field(*arguments)
         self._notice([value])

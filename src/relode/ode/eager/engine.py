@@ -26,6 +26,7 @@ from relode.ode.eager.captured import (
     without_trace,
 )
 from relode.ode.eager.checkpoint import Checkpoints
+from relode.ode.eager.own_steps import OwnSteps
 from relode.ode.eager.stepping import integrate
 from relode.ode.fields.base import ControlledField
 from relode.ode.methods import failures
@@ -102,6 +103,8 @@ class EagerEngine(NamedTuple):
 
     def adapt(self, segments: Grid, tableau: Tableau, control: StepControl, y0: Tensor) -> Adapted:
         scheme, tape = self._scheme(segments, tableau), self._tape()
+        if control.per_sample:
+            return _adapt_each(scheme, control, y0, tape)
         controller = Controller(segments, tableau, control, self.problem.parts, tape)
         places = np.ones(len(segments.outputs)) if segments.places is None else segments.places
         if not segments.sizes[0].any():
@@ -120,11 +123,7 @@ class EagerEngine(NamedTuple):
         )
 
     def retrace(self, plan: Retracing, stored: Tensor, cotangents: Tensor) -> Retraced:
-        def counted(*arguments: Any) -> Tensor:
-            self.evaluate.stats.backward_evaluations += 1
-            return self.problem.field(*arguments)
-
-        return retrace(self.problem._replace(field=counted), plan, self.weights, stored, cotangents)
+        return retrace(self.problem, plan, self.weights, stored, cotangents, self.evaluate.stats)
 
     @contextmanager
     def aside(self, nudge: Nudge | None = None) -> Iterator["EagerEngine"]:
@@ -211,7 +210,7 @@ class EagerEngine(NamedTuple):
         )
         with torch.no_grad():
             solution = procedure.stepper.run(
-                self._replace(evaluate=evaluate), problem.y0.detach(), procedure.checkpoints
+                self._replace(evaluate=evaluate), problem.y0.detach(), procedure.steps_serve_gradient
             )
         named = None if procedure.weights is None else [*procedure.weights, *problem.trainable_inputs]
         return (
@@ -231,6 +230,24 @@ class EagerEngine(NamedTuple):
 
     def _tape(self) -> Checkpoints | None:
         return None if self.checkpoints_from is None else Checkpoints(self.checkpoints_from)
+
+
+def _adapt_each(scheme: Scheme, control: StepControl, y0: Tensor, tape: Checkpoints | None) -> Adapted:
+    segments, states, memo = scheme.grid, [y0], dict[Any, Any]()
+
+    def slope(grid: Grid, place: float, state: Tensor) -> Tensor:
+        return scheme._replace(grid=grid).evaluate(0, place, state, memo)
+
+    def keep(_: Grid, start: Tensor) -> None:
+        if tape:
+            tape(len(steps.rounds), start)
+
+    steps = OwnSteps(segments, scheme.tableau, control, slope, keep, len(y0))
+    for segment in range(len(segments)):
+        states.append(steps.cross(segment, states[-1]))
+    assert steps.after_first_step is not None
+    at_outputs = torch.stack([states[output] for output in segments.outputs])
+    return Adapted(Solution(at_outputs, segments, scheme.tableau, steps.knots, tape), steps.after_first_step)
 
 
 def _check_kept(numbers: int) -> None:

@@ -9,13 +9,11 @@ from torch import Tensor
 
 from relode.errors import InputError
 from relode.ode.methods import radau
+from relode.ode.methods.radau import MOST_COUPLED, SLOW, SMALLEST_SIZE
 from relode.ode.step_time import spread
 
 # Each iteration makes one more order of derivatives exact for a linear field.
 LEAST_ITERATIONS, MOST_ITERATIONS = 3, 12
-SLOW = 0.7  # a correction that is this share of the one before it has met round-off, or will not converge
-SMALLEST_SIZE = 1e-6  # of the largest entry: the size by which a smaller one's corrections are judged
-MOST_COUPLED = 1000  # entries of the state: Newton's matrix has three times as many rows
 
 
 def implicit_step(
@@ -43,11 +41,12 @@ def implicit_step(
         increments = increments + correction
         with torch.no_grad():
             scale, left = flat.abs() + increments[:, 2].abs(), correction.abs().amax(1)
-            change = (left / (scale + SMALLEST_SIZE * scale.amax(1, keepdim=True) + limits.tiny)).max().item()
+            changes = left / (scale + SMALLEST_SIZE * scale.amax(1, keepdim=True) + limits.tiny)
+            change = (
+                changes.nan_to_num(0, 0).max().item()
+            )  # A sample that has failed does not stop the others.
         rate, before = min(change / before, 1) if before else 0, change
-        if not change < math.inf or (
-            iteration >= LEAST_ITERATIONS and (rate > SLOW or change * rate < limits.eps**0.75)
-        ):
+        if iteration >= LEAST_ITERATIONS and (rate > SLOW or change * rate < limits.eps**0.75):
             break
     first = slope(0, state)
     with torch.no_grad():

@@ -69,10 +69,12 @@ class ControlledField(nn.Module):
         step = step_time_of(t, self.control)
         if self.control in step.memo:  # a caller that maps over times gives every node's share
             return self.velocity([torch.tensordot(step.memo[self.control], w, 1) for w in table()], y, u)
-        if self not in step.memo:
+        # A solver also evaluates without a gradient, and weights that were made then would pass none on.
+        known = step.memo.setdefault(self, {})
+        if torch.is_grad_enabled() not in known:
             # Indexing node by node would cost a full-size zero gradient for each step.
-            step.memo[self] = list(zip(*(weight.unbind() for weight in table()), strict=True))
-        nodes = step.memo[self]
+            known[torch.is_grad_enabled()] = list(zip(*(weight.unbind() for weight in table()), strict=True))
+        nodes = known[torch.is_grad_enabled()]
         if len(nodes) == 1:
             return self.velocity(nodes[0], y, u)
         first, shares = step.mix(self.control)

@@ -86,6 +86,10 @@ class Retracing(NamedTuple):
     outputs: np.ndarray
     seminorm: bool = False
 
+    @property
+    def is_per_sample(self) -> bool:
+        return self.stepper.control is not None and self.stepper.control.per_sample
+
     def events(self) -> tuple[Grid, np.ndarray, np.ndarray]:
         """The steps from the end to the start. Before each, y becomes the stored state of that index, and z jumps
         by the cotangent of that index, unless it is negative."""
@@ -120,6 +124,11 @@ class Procedure(NamedTuple):
         if self.retracing is not None:
             return "adjoint"
         return "checkpoint" if self.checkpoints else "direct"
+
+    @property
+    def steps_serve_gradient(self) -> bool:
+        """Whether the gradient is only as accurate as the forward steps let it be."""
+        return self.retracing is None or self.retracing.is_per_sample
 
     @property
     def steppers(self) -> list[Stepper]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from relode import limits
 from relode.compiler.internals import is_traced
 from relode.errors import AccuracyWarning, InputError, SolveError
 from relode.ode.methods.grid import Grid
@@ -59,6 +60,21 @@ def stopped(
         "blow-up",
         time,
     )
+
+
+def stopped_in_row(
+    row: int, status: int, segments: Grid, segment: int, place: float, state: Tensor, budget: float
+) -> SolveError:
+    """As `stopped`, for a sample that takes its own steps."""
+    error = stopped(status, segments.trajectory(row), segment, place, state, budget)
+    return SolveError(f"In row {row} of the batch: {error}", error.reason, error.time)
+
+
+def check_own_steps(count: int) -> None:
+    if count > limits.GRID:
+        raise InputError(
+            f"The samples' own steps are over {limits.GRID:,} in all. Solve fewer at a time, or loosen the tolerances."
+        )
 
 
 def warn(message: str) -> None:

@@ -1,5 +1,6 @@
 """The steps of a solve, or the segments that an adaptive solve divides into steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,10 +18,36 @@ ROUNDING = 1 - 1e-6
 
 
 class Knots(NamedTuple):
-    """Where steps end: in which segment, and how far through it."""
+    """Where steps end: in which segment, and how far through it.
+
+    If each sample takes its own, `ends` has a column for each, and repeats where that sample does not move.
+    """
 
     segments: np.ndarray
     ends: np.ndarray
+
+    @classmethod
+    def of_samples(cls, ends: np.ndarray, counts: np.ndarray) -> "Knots":
+        """Each column of `ends` lists a sample's, of which `counts` (segments, samples) are in each segment."""
+        most = counts.max(axis=1)
+        segments = np.repeat(np.arange(len(counts)), most)
+        within = (np.arange(len(segments)) - (most.cumsum() - most)[segments])[:, None]
+        lasts = counts.cumsum(axis=0)
+        rows = np.minimum((lasts - counts)[segments] + within, (lasts - 1)[segments])
+        return cls(segments, np.take_along_axis(ends, rows, axis=0))
+
+    @classmethod
+    def side_by_side(cls, samples: Sequence["Knots"]) -> "Knots":
+        ends = np.ones((max(len(each.ends) for each in samples), len(samples)))
+        for column, each in zip(ends.T, samples, strict=True):
+            column[: len(each.ends)] = each.ends
+        return cls.of_samples(ends, np.stack([np.bincount(each.segments) for each in samples], axis=1))
+
+    def of_sample(self, index: int) -> "Knots":
+        # Complex numbers are ordered by their real part first.
+        distinct = np.unique(self.segments + 1j * self.ends[:, index])
+        distinct = distinct[distinct.imag > 0]
+        return Knots(distinct.real.astype(np.int64), distinct.imag)
 
 
 @dataclass(eq=False)
@@ -30,7 +57,8 @@ class Grid:
     With `places`, an output lies only that far through the last of them. The step lies in `intervals[j]`, of which
     it covers the fractions from `offsets[j]` to `offsets[j]` + `shares[j]`. The last axis of these and of `points`
     and `sizes` has one entry, or one for each trajectory; a trajectory that needs fewer steps than the others takes
-    steps of size zero.
+    steps of size zero. Where the field jumps between steps, a `margin` keeps the times that it sees clear of their
+    ends, by that share of themselves.
     """
 
     points: np.ndarray
@@ -40,6 +68,7 @@ class Grid:
     offsets: np.ndarray
     shares: np.ndarray
     places: np.ndarray | None = None
+    margin: float = 0.0
     tables: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -62,7 +91,9 @@ class Grid:
         """The steps from `first` up to `last`, with other outputs, counted from the whole grid's start."""
         own = slice(first, last)
         where = self.intervals[own], self.offsets[own], self.shares[own]
-        return Grid(self.points[first : last + 1], self.sizes[own], outputs - first, *where, places)
+        return Grid(
+            self.points[first : last + 1], self.sizes[own], outputs - first, *where, places, self.margin
+        )
 
     def trajectory(self, index: int) -> "Grid":
         own = [index] if self.points.shape[1] > 1 else [0]
@@ -98,32 +129,52 @@ class Grid:
     def divided(self, knots: Knots) -> "Grid":
         """Each step in parts, the last of which ends at 1."""
         parents, ends = knots
-        starts = np.zeros(len(ends))
-        np.remainder(ends[:-1], 1, out=starts[1:])
-        parts, sizes, shares = (ends - starts)[:, None], self.sizes[parents], self.shares[parents]
-        points = np.concatenate([self.points[parents] + starts[:, None] * sizes, self.points[-1:]])
-        wanted = np.ones(len(self.outputs)) if self.places is None else self.places
-        # Complex numbers are ordered by their real part first.
-        last = np.searchsorted(parents + 1j * ends, self.outputs - 1 + 1j * wanted)
-        outputs = last + (self.outputs > 0)
-        places = None
+        by_trajectory = ends.reshape(len(ends), -1)
+        starts = np.zeros(by_trajectory.shape)
+        np.multiply(by_trajectory[:-1], (parents[1:] == parents[:-1])[:, None], out=starts[1:])
+        parts, sizes, shares = by_trajectory - starts, self.sizes[parents], self.shares[parents]
+        points = np.empty((len(ends) + 1, max(parts.shape[1], sizes.shape[1])))
+        points[:-1], points[-1] = self.points[parents] + starts * sizes, self.points[-1]
+        outputs, places = np.searchsorted(parents, self.outputs), None
         if self.places is not None:
-            places = np.where(outputs > 0, (wanted - starts[last]) / parts[last, 0], 1)
-        where = self.intervals[parents], self.offsets[parents] + starts[:, None] * shares, parts * shares
-        return Grid(points, parts * sizes, outputs, *where, places)
+            # Complex numbers are ordered by their real part first.
+            last = np.searchsorted(parents + 1j * ends, self.outputs - 1 + 1j * self.places)
+            outputs = last + (self.outputs > 0)
+            places = np.where(outputs > 0, (self.places - starts[last, 0]) / parts[last, 0], 1)
+        where = self.intervals[parents], self.offsets[parents] + starts * shares, parts * shares
+        return Grid(points, parts * sizes, outputs, *where, places, self.margin)
+
+    def within(self, step: int, start: np.ndarray, end: np.ndarray) -> "Grid":
+        """One step, from `start` to `end` of the way through this one. Each has an entry for each trajectory."""
+        size, share, parts = self.sizes[step], self.shares[step], end - start
+        last = np.where(end == 1, self.points[step + 1], self.points[step] + end * size)
+        return Grid(
+            points=np.stack([self.points[step] + start * size, last]),
+            sizes=(parts * size)[None],
+            outputs=np.arange(2),
+            intervals=self.intervals[step : step + 1],
+            offsets=(self.offsets[step] + start * share)[None],
+            shares=(parts * share)[None],
+        )
 
     def merged(self, stops: np.ndarray) -> "Grid":
         """One step from each of these points to the next. They include the outputs."""
         firsts, points = stops[:-1], self.points[stops]
         where = self.intervals[firsts], self.offsets[firsts], np.add.reduceat(self.shares, firsts)
-        return Grid(points, np.diff(points, axis=0), np.searchsorted(stops, self.outputs), *where)
+        return Grid(
+            points, np.diff(points, axis=0), np.searchsorted(stops, self.outputs), *where, margin=self.margin
+        )
 
     def reversed(self) -> "Grid":
         """The same steps from the end to the start. No output may lie within one."""
         if "reversed" not in self.tables:
             where = self.intervals[::-1], (self.offsets + self.shares)[::-1], -self.shares[::-1]
             self.tables["reversed"] = Grid(
-                self.points[::-1], -self.sizes[::-1], len(self) - self.outputs[::-1], *where
+                self.points[::-1],
+                -self.sizes[::-1],
+                len(self) - self.outputs[::-1],
+                *where,
+                margin=self.margin,
             )
         return self.tables["reversed"]
 

@@ -12,4 +12,9 @@ MATRIX = (NODES[:, None] ** np.arange(1, 4) / np.arange(1, 4)) @ np.linalg.inv(N
 EIGENVALUE = 3 + 3 ** (2 / 3) - 3 ** (1 / 3)
 ERROR = np.array([-13 - 7 * _ROOT, -13 + 7 * _ROOT, -1]) / 3
 ERROR_ORDER = 4  # the estimate falls with this power of the step
-TABLEAU = Tableau(ERROR_ORDER, (0, *NODES.tolist()), ((),), error=(1,), is_implicit=True)
+MOST_COUPLED = 1000  # entries of the state that may act on each other, since the matrices are dense
+# Newton's corrections are judged by the size of their entry, plus this share of the largest entry's.
+SMALLEST_SIZE = 1e-6
+# A correction that is this share of the one before it has met round-off, or will not converge.
+SLOW = 0.7
+TABLEAU = Tableau(ERROR_ORDER, (0, *NODES.tolist()), (), error=(1,), is_implicit=True)

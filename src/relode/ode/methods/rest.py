@@ -15,7 +15,7 @@ from relode.errors import SolveError
 from relode.ode.methods import failures
 from relode.ode.methods.engine import Adapted, Engine, Nudge
 from relode.ode.methods.grid import Knots
-from relode.ode.methods.step_control import StepControl
+from relode.ode.methods.step_control import StepControl, Tolerance
 
 # Entries at rest are moved by NUDGE tolerances, but by no more than the share MOST_NUDGE of 1 or of themselves. They
 # are at rest if they move by less than the share RESTING of that.
@@ -34,49 +34,68 @@ Steps = TypeVar("Steps")
 
 class Neighbour(NamedTuple):
     start: np.ndarray
-    rtol: float
-    atol: float
+    rtol: Tolerance
+    atol: Tolerance
 
 
 def knots_beside_rest(engine: Engine, control: StepControl, found: Adapted) -> Knots | None:
     """The found steps and the neighbour's together, if the found ones are too long."""
     solution, knots = found.solution, found.solution.knots
     assert knots is not None
-    neighbour = neighbour_of(solution.states, found.after_first_step, control.rtol, control.atol)
+    tolerances = control.tolerances(solution.states.shape[1:])
+    neighbour = neighbour_of(solution.states, found.after_first_step, *tolerances, control.per_sample)
     if neighbour is None:
         return None
 
     def steps(nudge: Nudge | None) -> Knots | None:
         with engine.aside(nudge) as beside:
-            tighter = control._replace(rtol=neighbour.rtol, atol=neighbour.atol)
+            tighter = control.with_tolerances(neighbour.rtol, neighbour.atol)
             start = solution.states.new_tensor(neighbour.start)
             return beside.adapt(solution.grid, solution.tableau, tighter, start).solution.knots
 
     others = neighbours_steps(steps)
-    if others is None or not are_too_long(knots.segments + knots.ends, others.segments + others.ends):
+    if others is None:
+        return None
+    if not control.per_sample:
+        return _united(knots, others)
+    rests = (
+        (neighbour.start != failures.as_array(solution.states[0]))
+        .reshape(len(neighbour.start), -1)
+        .any(axis=1)
+    )
+    united = {
+        row: _united(knots.of_sample(row), others.of_sample(row)) for row in np.flatnonzero(rests).tolist()
+    }
+    if not any(united.values()):
+        return None
+    return Knots.side_by_side([united.get(row) or knots.of_sample(row) for row in range(len(rests))])
+
+
+def _united(knots: Knots, others: Knots) -> Knots | None:
+    if not are_too_long(knots.segments + knots.ends, others.segments + others.ends):
         return None
     both = np.union1d(knots.segments + 1j * knots.ends, others.segments + 1j * others.ends)
     return Knots(both.real.astype(np.int64), both.imag)
 
 
-def neighbour_of(solved: Tensor, after_first_step: Tensor, rtol: float, atol: float) -> Neighbour | None:
+def neighbour_of(
+    solved: Tensor, after_first_step: Tensor, rtol: Tolerance, atol: Tolerance, per_sample: bool = False
+) -> Neighbour | None:
     """None if nothing rests. An entry that keeps still at first does, though something may move it later."""
     states = failures.as_array(solved)
     size, moved = np.abs(states[0]), np.abs(states[-1] - states[0])
     is_still = failures.as_array(after_first_step) == states[0]
-    if (
-        moved.min() >= RESTING * min(NUDGE * (atol + rtol * size.max()), MOST_NUDGE * max(size.max(), 1))
-        and not is_still.any()
-    ):
-        return None
     nudge = np.minimum(NUDGE * (atol + rtol * size), MOST_NUDGE * np.maximum(size, 1))
+    if not (is_still | (moved < RESTING * nudge)).any():
+        return None
     is_resting = is_still | (np.abs(states - states[0]).max(axis=0) < RESTING * nudge)
     in_order = is_resting.reshape(-1)
     is_chance = in_order.mean() < LEAST_RESTING and not (in_order[1:] & in_order[:-1]).any()
-    if is_chance and not (is_still & (moved == 0)).any():
+    all_rests = is_resting.reshape(len(size) if per_sample else 1, -1).all(axis=1).any()
+    if is_chance and not all_rests and not (is_still & (moved == 0)).any():
         return None
-    if is_resting.all() and finfo(solved.dtype).eps < LOOSEST:
-        rtol, atol = min(rtol, LOOSEST), min(atol, LOOSEST)
+    if all_rests and finfo(solved.dtype).eps < LOOSEST:
+        rtol, atol = np.minimum(rtol, LOOSEST), np.minimum(atol, LOOSEST)
     return Neighbour(np.asarray(states[0] + is_resting * nudge * _uneven(size.shape)), rtol, atol)
 
 

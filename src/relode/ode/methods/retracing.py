@@ -3,6 +3,9 @@
 It solves for y backward, which is unstable wherever the state has decayed, and then evaluates the field's Jacobian on
 a wrong path. Such a solve arrives far from the next stored state. It is then made again, with a state stored after
 every forward step. It stays the continuous adjoint, with the error of its own steps.
+
+Samples with steps of their own always go back that way. The gradient that they share can choose no one's steps, but
+their forward steps resolve it.
 """
 
 import math
@@ -39,10 +42,11 @@ def adjoint_gradients(
     )
     if stepper.control is None and len(stepper.grid) < len(stored):  # Every step starts from a stored state.
         return engine.retrace(plan, stored, cotangents).gradients
-    with suppress(SolveError):  # as from a path that has gone astray
-        gradients, arrived = engine.retrace(plan, stored, cotangents)
-        if not has_missed(arrived, stored, *tolerances):
-            return gradients
+    if not plan.is_per_sample:
+        with suppress(SolveError):  # as from a path that has gone astray
+            gradients, arrived = engine.retrace(plan, stored, cotangents)
+            if not has_missed(arrived, stored, *tolerances):
+                return gradients
     plan, steps = _with_every_state(plan, solution.steps())
     with engine.aside() as again:
         stored = again.march(steps, solution.tableau, stored[0]).states

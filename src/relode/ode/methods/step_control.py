@@ -5,13 +5,20 @@ Wanner, Solving Ordinary Differential Equations I, section II.4, with torchdiffe
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Tolerance = float | np.ndarray
 
 SAFETY, MOST_GROWTH, MOST_SHRINKAGE = 0.9, 10.0, 0.2
 # Without an estimate, the control needs only a step or two to correct this guess.
 FIRST_GUESS = 1 / 20
+# A sample's step is stretched by up to this share of itself, to reach the end of a segment.
+SLIVER = 1e-6
 # A step this small beside its start, or beside the second number if that is larger, makes no progress.
 LEAST_STEP = (4 * 2.0**-52, 1e-12)
+LEAST_TIME = 1e-20  # what a time of zero counts as, so that float32 holds a share of it
 # Accuracy keeps the step times the field's fastest rate well below this. Above it, stability sets the step: the
 # problem is stiff.
 STABILITY_EDGE = 1.5
@@ -24,6 +31,9 @@ class StepControl(NamedTuple):
 
     Error estimates cannot see a pulse that falls between the stages. So if the field `reads_time`, no step passes
     more than one output, which makes the outputs the scale on which the solver looks.
+
+    Tolerances that differ between the entries of the flat state are the rows of `components`. `rtol` and `atol` are then
+    the strictest.
     """
 
     rtol: float
@@ -34,6 +44,33 @@ class StepControl(NamedTuple):
     estimates_first_step: bool = False
     reads_time: bool = False
     gives_up_early: bool = False  # on a stiff problem, in PyTorch, where spending the budget takes seconds
+    per_sample: bool = False
+    components: np.ndarray | None = None
+
+    def tolerances(self, shape: tuple[int, ...]) -> tuple[Tolerance, Tolerance]:
+        """rtol and atol, for a state of this shape."""
+        if self.components is None:
+            return self.rtol, self.atol
+        return self.components[0].reshape(shape), self.components[1].reshape(shape)
+
+    def is_resolved(self, epsilon: float) -> bool:
+        """Whether numbers with this relative spacing can meet every entry's tolerance."""
+        strictest = (
+            max(self.rtol, self.atol) if self.components is None else self.components.max(axis=0).min()
+        )
+        return strictest >= epsilon / 4
+
+    @classmethod
+    def of(cls, rtol: Tolerance, atol: Tolerance, **others: Any) -> "StepControl":
+        """Each tolerance is one number, or has the state's shape."""
+        if isinstance(rtol, float) and isinstance(atol, float):
+            return cls(float(rtol), float(atol), **others)
+        components = np.array(np.broadcast_arrays(rtol, atol), float).reshape(2, -1)
+        return cls(*components.min(axis=1).tolist(), components=components, **others)
+
+    def with_tolerances(self, rtol: Tolerance, atol: Tolerance) -> "StepControl":
+        new = StepControl.of(rtol, atol)
+        return self._replace(rtol=new.rtol, atol=new.atol, components=new.components)
 
 
 def size_factor(error: float, order: int) -> float:
@@ -48,6 +85,20 @@ def size_factor(error: float, order: int) -> float:
 def next_size(size: float, error: float, order: int) -> float:
     """A step that was accepted is not followed by a shorter one."""
     return size * max(size_factor(error, order), 1.0 if error < 1 else 0.0)
+
+
+def own_end(place: float, stride: float, length: float, max_step: float) -> float:
+    """Where a sample's next try ends. Its `stride` is in units of time, and zero before its first step."""
+    if length == 0:
+        return 1.0
+    end = place + min(stride or FIRST_GUESS * length, max_step) / length
+    return 1.0 if end > 1 - SLIVER * (end - place) else end
+
+
+def own_stride(stride: float, taken: float, is_last: bool, error: float, order: int) -> float:
+    """After a try that was `taken` long. The last of a segment may have been cut short, which is no reason to slow."""
+    proposed = next_size(taken, error, order)
+    return max(proposed, stride) if is_last and error <= 1 else proposed
 
 
 def trial_size(state: float, slope: float, length: float) -> float:
@@ -74,3 +125,10 @@ def time_at(start: float, end: float, place: float, inside: bool) -> float:
     if place >= 1:
         time = end - math.copysign(end * 2.0**-52, end - start) if inside else end
     return min(max(time, min(start, end)), max(start, end))
+
+
+def clear_of_ends(time: float, start: float, end: float, margin: float) -> float:
+    """At least that share of their sizes away from them."""
+    low, high = min(start, end), max(start, end)
+    low, high = low + margin * max(abs(low), LEAST_TIME), high - margin * max(abs(high), LEAST_TIME)
+    return min(max(time, low), high) if low <= high else (start + end) / 2

@@ -111,7 +111,7 @@ class AdaptiveStepper:
 
     def _choose_steps(self, engine: Engine, y0: Tensor, is_differentiated: bool) -> Solution:
         control = self.control
-        if max(control.rtol, control.atol) < torch.finfo(y0.dtype).eps / 4:
+        if not control.is_resolved(torch.finfo(y0.dtype).eps):
             raise InputError(
                 f"rtol={control.rtol:g} and atol={control.atol:g} are below what {y0.dtype} resolves."
             )

@@ -1,8 +1,10 @@
 """torchdiffeq's methods and options as steppers, where relode has them."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,21 +12,24 @@ import torch
 from torch import Tensor
 
 from relode import limits
+from relode.errors import InputError
 from relode.ode.methods.engine import Stepper
 from relode.ode.methods.grid import Grid, make_segments
 from relode.ode.methods.pairs import PAIRS
-from relode.ode.methods.step_control import MOST_GROWTH, MOST_SHRINKAGE, SAFETY, StepControl
+from relode.ode.methods.step_control import MOST_GROWTH, MOST_SHRINKAGE, SAFETY, StepControl, Tolerance
 from relode.ode.methods.steppers import AdaptiveStepper, FixedStepper
 from relode.ode.methods.tableaus import TABLEAUS, Tableau
+from relode.ode.tolerances import StateShape, read_tolerances, strictest
 from relode.ode.torchdiffeq.call import Method
 
 FIXED = {name: TABLEAUS[name] for name in ("euler", "midpoint", "heun2", "rk4")}
 FIXED["heun3"] = Tableau(3, (0, 1 / 3, 2 / 3), ((1 / 3,), (0, 2 / 3), (1 / 4, 0, 3 / 4)))
 # The options that the kernels take only at these values.
 FIXED_DEFAULTS = {"interp": "linear", "perturb": False, "grid_constructor": None}
-ADAPTIVE_DEFAULTS: dict[str, Any] = {"min_step": 0, "step_t": None, "jump_t": None, "dtype": torch.float64}
+ADAPTIVE_DEFAULTS: dict[str, Any] = {"min_step": 0, "dtype": torch.float64}
 ADAPTIVE_DEFAULTS |= {"safety": SAFETY, "ifactor": MOST_GROWTH, "dfactor": MOST_SHRINKAGE}
 NO_BREAKS = np.empty(0)
+JUMP_MARGIN = 2  # units in the last place of t, by which the field is evaluated clear of a jump
 # Steps between two outputs, unless `max_num_steps` is given. torchdiffeq's own 2³¹ would spend weeks on a stiff problem.
 MOST_STEPS = 10 * limits.STEPS
 
@@ -47,7 +52,13 @@ def read_output_times(t: Any) -> np.ndarray:
 
 
 def read_method(
-    times: np.ndarray, dtype: torch.dtype, given: Method, *, times_move: bool, is_adjoint: bool = False
+    times: np.ndarray,
+    dtype: torch.dtype,
+    state: StateShape,
+    given: Method,
+    *,
+    times_move: bool,
+    is_adjoint: bool = False,
 ) -> Stepper:
     """For the adjoint, each interval is a solve from its end. If the `times_move`, no step may pass one."""
     method = "dopri5" if given.method is None else given.method
@@ -65,23 +76,49 @@ def read_method(
             raise Unsupported("the kernels give no gradient for times that lie between fixed steps")
         grid = _fixed_grid(times.tobytes(), times.dtype, step_size, is_adjoint)
         return FixedStepper(grid, FIXED[method], returns_nan=True)
-    rtol, atol = (_number(given._asdict(), name, math.nan) for name in ("rtol", "atol"))
-    if not max(rtol, atol) >= torch.finfo(dtype).eps / 4:
-        raise Unsupported(f"the tolerances are below what {dtype} resolves")
-    control = StepControl(
-        rtol=rtol,
-        atol=atol,
+    control = StepControl.of(
+        *_tolerances(given, state, is_adjoint),
         max_step=_number(options, "max_step", math.inf),
         gives_up_early="max_num_steps" not in options,
         budget=_number(options, "max_num_steps", float(MOST_STEPS)),
         first_step=_number(options, "first_step", 0.0),
         estimates_first_step=True,
     )
+    if not control.is_resolved(torch.finfo(dtype).eps):
+        raise Unsupported(f"the tolerances are below what {dtype} resolves")
+    stops, jumps = (_times_within(options, name, times) for name in ("step_t", "jump_t"))
     _check_rest(options, ADAPTIVE_DEFAULTS)
-    segments = make_segments(
-        times.astype(np.float64)[:, None], NO_BREAKS, at_outputs=is_adjoint or times_move
-    )
+    breaks = np.concatenate([stops, jumps])
+    if len(breaks) and len(np.unique(breaks)) < len(breaks):
+        raise Unsupported("step_t and jump_t repeat a time")
+    if times_move and len(jumps):
+        raise Unsupported("the kernels give no gradient for the times across jump_t")
+    segments = make_segments(times.astype(np.float64)[:, None], breaks, at_outputs=is_adjoint or times_move)
+    if len(jumps):
+        segments = replace(segments, margin=JUMP_MARGIN * torch.finfo(dtype).eps)
     return AdaptiveStepper(segments, PAIRS[method], control)
+
+
+def _tolerances(given: Method, state: StateShape, is_adjoint: bool) -> list[Tolerance]:
+    """The adjoint's unknowns are not the state's alone, and so take the strictest."""
+    try:
+        read = {name: read_tolerances(name, getattr(given, name)) for name in ("rtol", "atol")}
+        return [strictest(each) if is_adjoint else state.spread(name, each) for name, each in read.items()]
+    except InputError as error:
+        raise Unsupported(str(error)) from None
+
+
+def _times_within(options: dict[str, Any], name: str, times: np.ndarray) -> np.ndarray:
+    """Takes the option out."""
+    given = options.pop(name, None)
+    if given is None:
+        return NO_BREAKS
+    if isinstance(given, Tensor) and not given.requires_grad:
+        given = given.tolist()
+    if not isinstance(given, list | tuple | np.ndarray) or not all(isinstance(each, Real) for each in given):
+        raise Unsupported(f"{name} is not a vector of plain numbers")
+    listed = np.array(given, np.float64)
+    return listed[(times.min() <= listed) & (listed <= times.max())]
 
 
 def _number(options: dict[str, Any], name: str, default: float) -> float:

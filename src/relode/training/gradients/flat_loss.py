@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class FlatLoss:
     def freeze(self, point: Tensor) -> float:
         """From now on an adaptive solver repeats the steps that it takes at `point`. Returns the loss there."""
         if isinstance(solver := self.solver, Adaptive):
-            self.solver = Replay(solver.method, solver.rtol, solver.atol, solver.max_step, solver.budget)
+            self.solver = Replay(**{field.name: getattr(solver, field.name) for field in fields(Adaptive)})
         stats = Stats()
         with self._at(point, stats=stats, gradient="direct"), torch.no_grad():
             loss = self.objective.loss().item()

@@ -14,8 +14,14 @@ from torch.nn import functional
 from relode.compiler.graph import functions
 from relode.compiler.graph.graph import Value
 from relode.compiler.tracing.operands import Axes, Context, Operand
-from relode.compiler.tracing.rules.table import RULES, rule
+from relode.compiler.tracing.rules import table
+from relode.compiler.tracing.rules.table import Rule, with_plain_numbers
 from relode.compiler.tracing.samples import check_entries
+
+
+def rule(names: str, **options: Any) -> Callable[[Rule], Rule]:
+    """No number that these functions take is an operand."""
+    return lambda function: table.rule(names, **options)(with_plain_numbers(function))
 
 
 @rule("linear")
@@ -116,10 +122,15 @@ def _norm(c: Context, x: Any, p: Any = 2, dim: Axes = None, keepdim: bool = Fals
     return c.reduced(ways[p], x, dim, keepdim) if p in ways and dtype is None else None
 
 
-RULES[torch.linalg.vector_norm] = lambda c, x, ord=2, dim=None, keepdim=False: _norm(c, x, ord, dim, keepdim)
-RULES[torch.linalg.norm] = lambda c, x, ord=None, dim=None, keepdim=False: (
-    _norm(c, x, ord or 2, dim, keepdim) if ord is None or (ord and isinstance(dim, int)) else None
-)
+@rule("vector_norm", spaces=(torch.linalg,))
+def _vector_norm(c: Context, x: Any, ord: Any = 2, dim: Axes = None, keepdim: bool = False) -> Any:
+    return _norm(c, x, ord, dim, keepdim)
+
+
+@rule("norm", spaces=(torch.linalg,))
+def _linalg_norm(c: Context, x: Any, ord: Any = None, dim: Axes = None, keepdim: bool = False) -> Any:
+    is_of_vectors = ord is None or (ord and isinstance(dim, int))
+    return _norm(c, x, ord or 2, dim, keepdim) if is_of_vectors else None
 
 
 @rule("softmax")
@@ -177,6 +188,33 @@ def _batch_norm(
     )
     return _affine(
         c, c.each(lambda x, m, v: (x - m) / (v + eps).apply("sqrt"), x, mean, variance), weight, bias
+    )
+
+
+@rule("group_norm", spaces=(functional,))
+def _group_norm(
+    c: Context, x: Operand, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    ids = c.array(x)
+    groups = c.samples.rows(lambda x: functions.standardised(x, eps), ids.reshape(len(ids), num_groups, -1))
+    weight, bias = (
+        None if each is None else c.array(each).reshape(-1, *[1] * (ids.ndim - 2)) for each in (weight, bias)
+    )
+    return _affine(c, groups.reshape(ids.shape), weight, bias)
+
+
+@rule("gru_cell")
+def _gru_cell(c: Context, x: Any, hidden: Any, *weights: Any) -> Any:
+    """`weights` are the matrices for `x` and for `hidden`, and then their biases."""
+
+    def cell(of_input: Value, of_hidden: Value, hidden: Value) -> Value:
+        gates = 2 * hidden.shape[-1]
+        reset, update = (of_input[:, :gates] + of_hidden[:, :gates]).apply("sigmoid").split(2)
+        new = (of_input[:, gates:] + reset * of_hidden[:, gates:]).apply("tanh")
+        return new + update * (hidden - new)
+
+    return c.samples.rows(
+        cell, _linear(c, x, *weights[::2]), _linear(c, hidden, *weights[1::2]), c.array(hidden)
     )
 
 

@@ -14,6 +14,7 @@ from relode.compiler.graph.graph import Value
 from relode.compiler.tracing.flow import Unrecordable
 from relode.compiler.tracing.operands import Context, Operand
 from relode.compiler.tracing.rules.table import rule
+from relode.compiler.tracing.trace import NumberRef
 
 
 def _elementwise(compute: Callable[..., Value], c: Context, *operands: Any, other: Any = None) -> Any:
@@ -28,6 +29,10 @@ def _truth(x: Value) -> Value:
     return x.where(1, 0)
 
 
+def _is_one(number: float) -> bool:
+    return number == 1
+
+
 def _hardsigmoid(x: Value) -> Value:
     return (x <= -3).where(0, (x >= 3).where(1, x / 6 + 0.5))
 
@@ -39,6 +44,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "neg negative __neg__": _op("neg"),
     "sigmoid expit": _op("sigmoid"),
     "atan arctan": _op("atan"),
+    "atan2 arctan2": lambda a, b: a.apply("atan2", b),
     "ceil": lambda x: -(-x).apply("floor"),
     "frac": lambda x: x - x.apply("trunc"),
     "sign sgn": functions.sign,
@@ -129,10 +135,15 @@ def _addcmul(c: Context, start: Any, a: Any, b: Any, *, value: float = 1) -> Any
     return _add(c, start, c.each(operator.mul, a, b), alpha=value)
 
 
+def _is_multiplied(exponent: float) -> bool:
+    """Whether a power is quicker, and more exact, without the logarithm."""
+    return exponent == 0.5 or (exponent % 1 == 0 and abs(exponent) <= functions.MOST_MULTIPLIED_POWER)
+
+
 @rule("pow __pow__")
 def _pow(c: Context, base: Any, exponent: Any) -> Any:
-    if isinstance(exponent, int | float) and not 2 * exponent % 1:
-        return c.each(lambda x: functions.power(x, exponent), base)
+    if isinstance(exponent, NumberRef) and c.ask(exponent, _is_multiplied):
+        return c.each(partial(functions.power, exponent=c.ask(exponent)), base)
     return c.each(functions.power, base, exponent)
 
 
@@ -166,25 +177,26 @@ def _prelu(c: Context, x: Operand, weight: Operand) -> Any:
 
 @rule("elu")
 def _elu(c: Context, x: Any, alpha: float = 1.0) -> Any:
-    if alpha == 1:
+    if c.ask(alpha, _is_one):
         return c.each(_op("elu"), x)
     return c.each(lambda x, alpha: (x > 0).where(x, alpha * x.apply("elu")), x, alpha)
 
 
 @rule("celu")
 def _celu(c: Context, x: Any, alpha: float = 1.0) -> Any:
-    return c.each(lambda x: (x > 0).where(x, alpha * (x / alpha).apply("elu")), x) if alpha > 0 else None
+    if not c.ask(alpha, lambda alpha: alpha > 0):
+        return None
+    return c.each(lambda x, alpha: (x > 0).where(x, alpha * (x / alpha).apply("elu")), x, alpha)
 
 
 @rule("softplus")
-def _softplus(c: Context, x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
-    def compute(x: Value) -> Value:
-        scaled = x if beta == 1 else x * beta
-        return (scaled > threshold).where(
-            x, scaled.apply("softplus") if beta == 1 else scaled.apply("softplus") / beta
-        )
+def _softplus(c: Context, x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
+    def scaled(x: Value, threshold: Value, beta: Value) -> Value:
+        return ((steep := x * beta) > threshold).where(x, steep.apply("softplus") / beta)
 
-    return c.each(compute, x)
+    if c.ask(beta, _is_one):
+        return c.each(lambda x, threshold: (x > threshold).where(x, x.apply("softplus")), x, threshold)
+    return c.each(scaled, x, threshold, beta)
 
 
 @rule("gelu")

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from relode.compiler.graph import functions
-from relode.compiler.tracing.flow import Unrecordable
 from relode.compiler.tracing.operands import Context, Operand
 from relode.compiler.tracing.rules.table import RULES, members, rule
 
 MOVES = """view reshape flatten unflatten ravel squeeze unsqueeze expand broadcast_to repeat tile repeat_interleave
 transpose swapaxes permute movedim moveaxis t T mT narrow select split chunk tensor_split unbind flip roll diag
-diag_embed diagonal tril triu index_select gather take contiguous clone cpu atleast_1d atleast_2d positive __pos__"""
+diag_embed diagonal tril triu take contiguous clone cpu atleast_1d atleast_2d positive __pos__"""
 JOINS = "cat concat concatenate stack hstack vstack column_stack"
 # Functions that give one number everywhere, or None where that is their last argument.
 FILLS = {
@@ -29,9 +27,17 @@ FILLS = {
 
 def _moved(function: Callable[..., Any], c: Context, x: Any, *arguments: Any, **keywords: Any) -> Any:
     ids = [c.ids(part) for part in x] if isinstance(x, list | tuple) else c.ids(x)
-    if any(isinstance(argument, torch.dtype) for argument in (*arguments, *keywords.values())):
-        return None  # view(dtype) reads the bits as other numbers
     return function(ids, *c.plain(arguments), **{name: c.plain(value) for name, value in keywords.items()})
+
+
+def _names_dtype(arguments: tuple[Any, ...]) -> bool:
+    """view(dtype) reads the bits as other numbers."""
+    return any(isinstance(argument, torch.dtype) for argument in arguments)
+
+
+def _repeated(c: Context, x: Operand, *_: Any) -> Tensor:
+    shape = [1] * (len(c.result) - x.real.ndim) + list(x.real.shape)
+    return c.ids(x).repeat([after // max(before, 1) for before, after in zip(shape, c.result, strict=True)])
 
 
 def _detached(c: Context, x: Operand) -> np.ndarray:
@@ -44,6 +50,11 @@ MOVING = {
     if not member.__name__.endswith("_") or member.__name__.endswith("__")
 }
 RULES.update({member: partial(_moved, member) for member in MOVING})
+# These take their shape from the result, so that the graph assumes nothing of the batch's size.
+rule("view")(lambda c, x, *shape: None if _names_dtype(shape) else c.ids(x).view(c.result))
+rule("reshape")(lambda c, x, *_, shape=None: c.ids(x).reshape(c.result))
+rule("expand broadcast_to")(lambda c, x, *_, size=None: c.ids(x).expand(c.result))
+rule("repeat")(_repeated)
 rule("expand_as", True)(lambda c, x, other: c.ids(x).expand(other.real.shape))
 rule("view_as reshape_as", True)(lambda c, x, other: c.ids(x).reshape(other.real.shape))
 rule("requires_grad_", True)(lambda c, x, requires_grad=True: c.ids(x) if requires_grad else None)
@@ -56,44 +67,14 @@ RULES[torch.broadcast_tensors] = lambda c, *parts: torch.broadcast_tensors(*map(
 
 @rule("dropout", spaces=(functional,))
 def _dropout(c: Context, x: Operand, p: float, training: bool) -> Any:
-    return None if training and p else c.ids(x)
+    return None if training and c.ask(p, bool) else c.ids(x)
 
 
 @rule("pad", spaces=(functional,))
 def _pad(c: Context, x: Any, pad: Any, mode: str = "constant", value: float | None = None) -> Any:
     if mode == "constant":
-        return functional.pad(c.ids(x), pad, value=int(c.ids(value or 0)))
-    return functional.pad(c.ids(x).double(), pad, mode).long()
-
-
-@rule("__getitem__", True)
-def _getitem(c: Context, x: Operand, index: Any) -> Any:
-    parts = list(index) if isinstance(index, tuple) else [index]
-    live = [place for place, part in enumerate(parts) if isinstance(part, Operand) and part.is_live]
-    if not live:
-        return c.ids(x)[c.plain(index)]
-    place, chosen = live[0], parts[live[0]]
-    if len(live) > 1 or chosen.real.dtype != torch.int64 or any(isinstance(part, list) for part in parts):
-        raise Unrecordable("selects by a mask or by several indices that depend on the time or the state")
-    others = c.plain([0 if i == place else part for i, part in enumerate(parts)])
-    if any(isinstance(part, Tensor | bool) for part in others):
-        return None
-    ids = c.ids(x)
-    table = ids[(*others[:place], slice(None), *others[place + 1 :])]
-    # The indexed axis is the one that an empty slice shortens.
-    shorter = ids[(*others[:place], slice(0), *others[place + 1 :])]
-    (axis,) = (i for i in range(table.ndim) if table.shape[i] != shorter.shape[i])
-    indices, rest = c.array(chosen), table.ndim - axis - 1
-    rows = table.movedim(axis, -1).reshape(
-        *table.shape[:axis], *[1] * indices.ndim, *table.shape[axis + 1 :], -1
-    )
-    count = table.shape[axis]
-    c.require(lambda index: (index >= -count) * (index < count), indices)
-    return c.samples.rows(
-        lambda table, index: functions.look_up(table, index[:, 0]),
-        rows.numpy(),
-        indices.reshape(indices.shape + (1,) * (rest + 1)),
-    )
+        return functional.pad(c.ids(x), c.plain(pad), value=int(c.ids(0 if value is None else value)))
+    return functional.pad(c.ids(x).double(), c.plain(pad), mode).long()
 
 
 @rule("__setitem__", True)
@@ -124,7 +105,9 @@ def filled(
         return None
     if isinstance(number, Operand):
         return c.ids(_detached(c, number)).expand(real.shape) if number.real.dtype == real.dtype else None
-    return c.ids(torch.tensor(number, dtype=real.dtype).item()).expand(real.shape)
+    if real.dtype != c.trace.tensors[1].dtype:
+        number = torch.tensor(c.ask(number), dtype=real.dtype).item()
+    return c.ids(number).expand(real.shape)
 
 
 def _literal(function: Callable[..., Tensor], c: Context, *arguments: Any, **keywords: Any) -> Any:
@@ -134,7 +117,7 @@ def _literal(function: Callable[..., Tensor], c: Context, *arguments: Any, **key
     ):  # torch.tensor(t), a copy without a gradient
         return None if keywords else _detached(c, arguments[-1])
     like = [arguments[0].real] if isinstance(arguments[0], Operand) else []
-    table = function(*like, *c.plain(arguments[len(like) :]), **keywords)
+    table = function(*like, *c.plain(arguments[len(like) :]), **{k: c.plain(x) for k, x in keywords.items()})
     c.samples.graph.reserve(table.numel())
     return np.array([c.samples.number(number) for number in table.reshape(-1).tolist()]).reshape(table.shape)
 

@@ -1,7 +1,8 @@
 """The table of rules. A function that has no rule here is never guessed at.
 
 A rule takes a `Context` and then the call's own arguments, and gives the ids of its results. An argument that it
-does not name is a TypeError, which sends the field to PyTorch.
+does not name is a TypeError, which sends the field to PyTorch. Its numbers come as `NumberRef`s, unless it is
+registered `with_plain_numbers`.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from relode.compiler.internals import NATIVE_FUNCTIONS
+from relode.compiler.tracing.operands import Context
 from relode.compiler.tracing.trace import functions_named
 
 Rule = Callable[..., Any]
@@ -34,3 +36,13 @@ def rule(names: str, is_logical: bool = False, spaces: tuple[Any, ...] = SPACES)
         return function
 
     return register
+
+
+def with_plain_numbers(function: Rule) -> Rule:
+    """For a rule whose numbers are axes and the like, so that other ones need another graph."""
+
+    def plain(c: Context, *arguments: Any, **keywords: Any) -> Any:
+        named = {name: c.with_plain_numbers(value) for name, value in keywords.items()}
+        return function(c, *c.with_plain_numbers(arguments), **named)
+
+    return plain
