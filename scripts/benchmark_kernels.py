@@ -1,16 +1,15 @@
 """Time relode's solves beside torchdiffeq, torchode, diffrax and lax.scan, and print Markdown tables.
 
-Needs the `benchmark` extra and an idle Linux machine with two cores; takes about 90 seconds. Everything is
-float64, and on one core unless a row says otherwise. A time is the best of several rounds in which the
-contenders take turns. Name parts to run only those: gradients, jacobian, threads, scaling, checkpoint.
+Needs the `benchmark` extra and an idle Linux machine; takes about 90 seconds. Everything is
+float64, and on one core. A time is the best of several rounds in which the
+contenders take turns. Name parts to run only those: gradients, jacobian, scaling, checkpoint.
 """
 
 import os
 import sys
 import tempfile
 
-CORES = sorted(os.sched_getaffinity(0))
-os.sched_setaffinity(0, CORES[-1:])  # before any library counts the cores
+os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # before any library counts the cores
 os.environ["JAX_ENABLE_X64"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler announces every start and stop
@@ -282,23 +281,6 @@ def jacobian():
     )
 
 
-def threads():
-    def on(count, function):
-        torch.set_num_threads(count)
-        return function()
-
-    os.sched_setaffinity(0, CORES)  # PyTorch's threads start here, and inherit it
-    rows = []
-    for work in (layer(8, samples=16_384), layer(32, samples=4096)):
-        functions = [partial(on, count, by_relode(work)) for count in (1, 2)]
-        check_equal("Two threads", *(function() for function in functions))
-        one, two = race(*functions, seconds=0.3)
-        rows.append([work.name, figure(one), figure(two), f"{one / two:.2f}×"])
-    torch.set_num_threads(1)
-    os.sched_setaffinity(0, CORES[-1:])
-    table("Threads", ["Work", "One (ms)", "Two (ms)", "Gain"], rows)
-
-
 def scaling():
     works = layer(8), layer(8, samples=10_240), layer(8, steps=320)
     functions = [by_relode(work) for work in works]
@@ -336,7 +318,7 @@ if __name__ == "__main__":
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    parts = {part.__name__: part for part in (gradients, jacobian, threads, scaling, checkpoint)}
+    parts = {part.__name__: part for part in (gradients, jacobian, scaling, checkpoint)}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
     for name in sys.argv[1:] or parts:

@@ -1,8 +1,8 @@
 """Time the fields that researchers train, through relode's public calls with backend="auto", and print Markdown tables.
 
-Needs the `benchmark` extra and an idle Linux machine with two cores; takes about three minutes. A time is that of a
+Needs the `benchmark` extra and an idle Linux machine; takes about three minutes. A time is that of a
 loss and its gradient on one core, and the best of several rounds in which the contenders take turns. Name parts to run
-only those: wide, flows, calls, stiff, samples, threads, choice.
+only those: wide, flows, calls, stiff, samples, choice.
 
 To see what a processor without AVX-512 would do, set ATEN_CPU_CAPABILITY=avx2, MKL_ENABLE_INSTRUCTIONS=AVX2,
 NUMBA_CPU_NAME=haswell and NUMBA_CPU_FEATURES=+avx2,+fma.
@@ -19,7 +19,7 @@ os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 # This comes first, since it sets up the core and the libraries.
-from benchmark_kernels import CORES, check_equal, figure, first_call, race, table, with_gradient  # isort: skip
+from benchmark_kernels import check_equal, figure, first_call, race, table, with_gradient  # isort: skip
 
 import diffrax
 import jax
@@ -266,23 +266,6 @@ def samples(count=256):
     table("256 Van der Pol oscillators, μ from 0.1 to 20, to t = 20, rtol 1e-6, float64", headers, [row])
 
 
-def threads():
-    def on(count, function):
-        torch.set_num_threads(count)
-        function()
-
-    os.sched_setaffinity(0, CORES)
-    arguments, rows = (Spiral(), torch.randn(1024, 2), torch.linspace(0, 1.5, 31)), []
-    for odeint in (relode.odeint, relode.odeint_adjoint):
-        work = by_torch(odeint, *arguments, rtol=1e-6, atol=1e-8)
-        on(2, work)
-        one, two = race(partial(on, 1, work), partial(on, 2, work))
-        rows.append([odeint.__name__, figure(one), figure(two), f"{one / two:.2f}×"])
-    torch.set_num_threads(1)
-    os.sched_setaffinity(0, CORES[-1:])
-    table("The y³ module, dopri5, batch 1,024, float32, in ms", ["", "One thread", "Two", "Gain"], rows)
-
-
 def choice():
     """Where `auto` chooses badly, the last column is well over 1."""
     times, rows = torch.linspace(0, 1, 5), []
@@ -308,7 +291,7 @@ def choice():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (wide, flows, calls, stiff, samples, threads, choice)}
+    parts = {part.__name__: part for part in (wide, flows, calls, stiff, samples, choice)}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
     for name in sys.argv[1:] or parts:

@@ -155,3 +155,37 @@ def test_the_limits_hold_from_python():
         relode.MLPField(state=2, hidden=[4096] * 10)
     with pytest.raises(relode.InputError, match="from 1 to 100,000"):
         relode.solve(lambda t, y: -y, ONE, SPAN, solver=relode.FixedStep("euler", 10**9))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "batch", "backend"),
+    [(50, 500, "fused"), (200, 3, "fused"), (128, 256, "fused"), (1000, 3, "torch")],
+)
+@pytest.mark.parametrize("is_built_in", [True, False])
+def test_auto_keeps_dense_layers_on_the_kernels_while_they_compile_quickly(
+    hidden, batch, backend, is_built_in, monkeypatch
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    field, stats = relode.MLPField(2, [hidden, hidden]), relode.Stats()
+    given = field if is_built_in else lambda t, y: field(t, y)
+    relode.solve(given, torch.ones(batch, 2), [0, 1], solver=relode.FixedStep("euler", 5), stats=stats)
+    assert stats.backend == backend
+
+
+def test_auto_leaves_to_pytorch_what_the_kernels_would_repeat_for_every_sample():
+    net, stats = torch.nn.Sequential(torch.nn.Linear(1, 400), torch.nn.Linear(400, 400)), relode.Stats()
+    relode.solve(
+        lambda t, y: net(t.view(1))[:2] * y,
+        torch.ones(2000, 2),
+        [0, 1],
+        solver=relode.FixedStep(steps=2),
+        stats=stats,
+    )
+    assert "so large" in stats.reason
+
+
+@pytest.mark.parametrize(("steps", "backend"), [(1, "torch"), (2, "fused")])
+def test_a_very_short_solve_is_not_recorded(steps, backend):
+    stats = relode.Stats()
+    relode.solve(lambda t, y: -y, torch.ones(2), [0, 1], solver=relode.FixedStep(steps=steps), stats=stats)
+    assert stats.backend == backend

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 BACKENDS = ("auto", "torch", "fused")
 # Numba's own switch, read here so that choosing PyTorch need not load Numba.
 IS_JIT_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
-TOO_WIDE = "the field is so wide that PyTorch is faster"
+TOO_WIDE = "the field is so large that PyTorch is the better engine"
 TOO_SHORT = "the solve is too short to repay a recording of the field"
 UNGUARDED = "the field met an index out of range, an integer that its floats cannot hold, or a NaN"
 WRAPS_A_CONTROL = "the field wraps or changes a built-in one whose weights have several nodes"
@@ -177,7 +177,7 @@ def choose_for_jacobian(backend: str, scheme: Scheme, y0: Tensor, each: bool) ->
 
 def _recorded_choice(recording: Recording, y0: Tensor, insists: bool) -> Choice:
     work = recording.analysis.work
-    found = recording.graph_field(insists) if insists or costs.compiles_quickly(work.weights) else TOO_WIDE
+    found = recording.graph_field(insists) if insists or work.weights <= costs.MOST_PRODUCTS else TOO_WIDE
     if isinstance(found, str):
         return Choice(None, found, recording)
     if insists or costs.suits_graph(found.graph, found.samples, work, y0.dtype):

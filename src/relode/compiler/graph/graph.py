@@ -15,6 +15,7 @@ import numpy as np
 
 ZERO, ONE = 0, 1  # the slots of these constants
 NODE_OPERATIONS = 256  # what the smallest node counts as, since each takes time to compile
+MOST_COMPARED = 4096  # a node with more operations is not looked for among the earlier ones
 Operand: TypeAlias = "Value | float"
 
 
@@ -139,6 +140,7 @@ class Graph:
         self.size = 0
         self.constants: dict[int, np.ndarray] = {}  # by their first slot
         self._known: dict[bytes, Value] = {}
+        self._made: dict[Any, Node] = {}
         self.constant(0.0), self.constant(1.0)
         self.time = self.append("time", 1)[0]
 
@@ -181,8 +183,13 @@ class Graph:
             raise TooLarge
 
     def append(self, op: str, size: int, operands: tuple[np.ndarray, ...] = ()) -> Value:
-        node = Node(op, self.size, size, operands)
-        if size:
+        """An operation that has been made before is used again, unless it is a copy, which is meant to be distinct."""
+        is_shared = size and operands and op != "copy" and operands[0].size <= MOST_COMPARED
+        key = (op, size, *(operand.tobytes() for operand in operands)) if is_shared else None
+        node = self._made.get(key) or Node(op, self.size, size, operands)
+        if key:
+            self._made[key] = node
+        if size and node.first == self.size:
             self.nodes.append(node)
             self.size += size
         return Value(self, node.slots)
@@ -209,6 +216,7 @@ class Graph:
         """A copy to which nodes can be added."""
         other = copy.copy(self)
         other.nodes, other.constants, other._known = [*self.nodes], {**self.constants}, {**self._known}
+        other._made = {**self._made}
         return other
 
     @cached_property

@@ -38,14 +38,14 @@ class Access(NamedTuple):
 
 
 def nesting(arrays: Sequence[np.ndarray]) -> tuple[int, ...]:
-    """The lengths of nested loops in which all of these flat arrays may step evenly, or else of one loop."""
-    rest, lengths = np.stack(arrays), []
+    """The lengths of nested loops in which all of these flat arrays may step evenly, but perhaps for the outermost."""
+    rest, lengths = np.stack(arrays), list[int]()
     while (count := rest.shape[1]) > 1:
         steps = np.diff(rest, axis=1)
         breaks = (steps != steps[:, :1]).any(axis=0)
-        lengths.append(int(breaks.argmax()) + 1 if breaks.any() else count)
-        if count % lengths[-1] or len(lengths) > MOST_NESTED:
-            return (len(arrays[0]),)
+        length = int(breaks.argmax()) + 1 if breaks.any() else count
+        is_last = count % length or len(lengths) + 1 == MOST_NESTED
+        lengths.append(count if is_last else length)
         rest = rest[:, :: lengths[-1]]
     return tuple(lengths[::-1]) or (1,)
 

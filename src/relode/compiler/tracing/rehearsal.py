@@ -5,6 +5,7 @@ taken back, and all else that it does is taken back.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,10 @@ class Rehearsal(Trace):
         super().__init__(arguments, watch)
         self._random, self._overwritten = torch.get_rng_state(), list[tuple[int, Tensor]]()
 
-    def before(self, call: Call) -> None:
+    def before(
+        self, function: Any, arguments: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]
+    ) -> None:
+        call = Call(function, arguments, keywords, results=(), has_grad=False)
         if what := changed_state(call):
             self.watch.refuse(None, what)
         if (target := written_by(call)) is not None:

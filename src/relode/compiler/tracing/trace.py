@@ -79,8 +79,10 @@ class Trace(TorchFunctionMode):
         kinds = tuple((*kind, arrangement is None) for *kind, arrangement in self._kinds)
         return tuple(self.calls), kinds, result, self.arguments, self.has_grad
 
-    def before(self, call: Call) -> None:
-        """Is shown a call that is about to be made, which has no results yet."""
+    def before(
+        self, function: Any, arguments: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]
+    ) -> None:
+        """Is shown a call that is about to be made, frozen."""
 
     def index(self, tensor: Tensor) -> int:
         index = self._indices.get(id(tensor))
@@ -102,15 +104,14 @@ class Trace(TorchFunctionMode):
         try:
             frozen = tuple(map(self._frozen, arguments))
             named = tuple((name, self._frozen(value)) for name, value in keywords.items()) if keywords else ()
-            has_grad = torch.is_grad_enabled()
-            self.before(Call(function, frozen, named, (), has_grad))
+            self.before(function, frozen, named)
             result = function(*arguments, **keywords or {})
             if isinstance(result, Tensor):
                 results: tuple[int, ...] = (self.index(result),)
             else:
                 parts = result if isinstance(result, tuple | list) else ()
                 results = tuple(self.index(part) for part in parts if isinstance(part, Tensor))
-            self.calls.append(Call(function, frozen, named, results, has_grad))
+            self.calls.append(Call(function, frozen, named, results, torch.is_grad_enabled()))
             self.places.append(place_of(sys._getframe(1)))
         finally:
             if hook:
@@ -118,7 +119,7 @@ class Trace(TorchFunctionMode):
         return result
 
     def _frozen(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if value is None:
             return None
         if kind is int or kind is float or kind is np.ndarray:

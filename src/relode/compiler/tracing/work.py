@@ -23,7 +23,8 @@ class Work(NamedTuple):
 
 def work_of(flow: Flow) -> Work:
     """A gradient within the field counts as all that came before it."""
-    tensors, forward, gradients, weights = flow.trace.tensors, [], [], {}
+    tensors, weights = flow.trace.tensors, dict[int, int]()
+    forward, gradients = list[tuple[int, int]](), list[tuple[int, int]]()  # each call's entries and products
     for place in flow.lowered:
         call, reads = flow.trace.calls[place], flow.reads[place]
         if call.function is torch.autograd.grad:

@@ -11,6 +11,7 @@ from torch import Tensor
 from relode.compiler.graph.field import GraphField
 from relode.compiler.llvm.loops import VECTOR
 from relode.compiler.llvm.program import Program, program_for, vectors_for
+from relode.ode.costs import lanes_for
 from relode.ode.cpu import kernels
 from relode.ode.cpu.memory import empty
 from relode.ode.cpu.newton import EVALUATIONS, Newton
@@ -27,8 +28,6 @@ LEAST_WORK = 4_000_000
 # What calling the field costs, and the work past which Ctrl-C is not to wait: a tenth of a second at worst.
 CALL_WORK, LONG_WORK = 500, 500_000_000
 NEWTON_WORK = 8  # what an implicit step costs, in explicit ones and in cubes of the width
-# Up to LONE samples go one by one. From MANY on, a block of WIDE makes the most of each weight that is loaded.
-LONE, MANY, WIDE = 2, 25, 32
 # A gradient up to this long keeps a vector of sums for each weight, which are added up at the end. A longer one would
 # far outgrow the first-level cache, and is summed over the lanes at once, by matrix products.
 MOST_SUMMED_LATE = 2048
@@ -81,7 +80,7 @@ class Launch:
         self.pulls_inputs = self.inputs is not None and self.inputs.requires_grad
         start = y0.numpy(force=True)
         self.dtype, self.moving = start.dtype, start.size // samples
-        self.lanes = 1 if samples <= LONE or one_by_one else VECTOR if samples < MANY else WIDE
+        self.lanes = 1 if one_by_one else lanes_for(samples)
         self.blocks = -(-samples // self.lanes)
         self.own = None if field.own is None else field.own.numpy(force=True)
         self.width = self.moving + (0 if self.own is None else self.own.shape[1])

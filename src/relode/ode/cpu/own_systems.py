@@ -1,5 +1,7 @@
 """Calling the kernel in which each sample chooses its own steps."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -31,7 +33,7 @@ class OwnStepsLaunch(SystemLaunch):
         launch, (_, field, plan, newton), samples = self.launch, bound, self.launch.field.samples
         room = 2 * len(grid) + FIRST_ROOM
         course = self._course(len(grid), order, control, 0 if events.is_adjoint else room)
-        times = {
+        times: dict[str, Any] = {
             name: np.empty((len(getattr(plan, name)), samples))
             for name in ("points", "sizes", "offsets", "shares")
         }

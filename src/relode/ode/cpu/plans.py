@@ -1,6 +1,7 @@
 """Laying steps and inputs out for the kernels."""
 
 import math
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -65,21 +66,25 @@ def _plan(grid: Grid, tableau: Tableau, schedule: Schedule, program: Program) ->
     second_half = np.zeros(program.state * VECTOR if tableau.second_half else 0, program.dtype)
     second_half[program.width // 2 * program.lanes :] = 1
     signals = schedule.signals
-    arrays = (
-        *(grid.points, grid.sizes, grid.offsets, grid.shares, grid.outputs),
-        np.ones(len(grid.outputs)) if grid.places is None else grid.places,
-        *(
-            np.array(tableau.fractions, np.float64),
-            tableau.halves,
-            tableau.dense,
-            np.array(tableau.error, np.float64),
-        ),
-        second_half,
-        grid.intervals if schedule.first is None else np.arange(len(grid)),
-        np.empty(0, np.int64) if schedule.first is None else schedule.first,
-        np.empty((0, 0, 0, 0), program.dtype) if signals is None else _table(signals[:, None], program),
-    )
-    return Plan(*(a if a.flags.c_contiguous and a.flags.writeable else a.copy() for a in arrays), grid.margin)
+    arrays: dict[str, Any] = {
+        "points": grid.points,
+        "sizes": grid.sizes,
+        "offsets": grid.offsets,
+        "shares": grid.shares,
+        "outputs": grid.outputs,
+        "places": np.ones(len(grid.outputs)) if grid.places is None else grid.places,
+        "fractions": np.array(tableau.fractions, np.float64),
+        "halves": tableau.halves,
+        "dense": tableau.dense,
+        "error": np.array(tableau.error, np.float64),
+        "second_half": second_half,
+        "rows": grid.intervals if schedule.first is None else np.arange(len(grid)),
+        "first": np.empty(0, np.int64) if schedule.first is None else schedule.first,
+        "inputs": np.empty((0, 0, 0, 0), program.dtype)
+        if signals is None
+        else _table(signals[:, None], program),
+    }
+    return Plan(margin=grid.margin, **{name: x if x.flags.carray else x.copy() for name, x in arrays.items()})
 
 
 def _table(array: np.ndarray, program: Program) -> np.ndarray:

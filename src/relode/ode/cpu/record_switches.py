@@ -87,7 +87,7 @@ def first_change(code: Code, work: Work, switches: Switches, size: float) -> tup
 def cross(code: Code, work: Work, switches: Switches, which: int, elapsed: float) -> None:
     """A switch at the time τ adds (slope before − slope after)·∂τ to the sensitivities."""
     count, width = work.state.shape
-    rate, delays, old = switches.after[which, 1], work.right[0], work.slopes[len(work.slopes) - 1]
+    rate, delays, old = switches.after[which, 1], work.point[0], work.slopes[len(work.slopes) - 1]
     for column in range(1, width):
         change = 0.0
         if column <= code.parameters:

@@ -200,7 +200,7 @@ def _parts(
         of_gradient = np.tile(np.repeat(weights, adjoint.weights), adjoint.nodes)
         pieces.append(np.pad(of_gradient, (0, -len(of_gradient) % VECTOR)))
         # Each input of a lone sample takes a whole vector.
-        of_input = [inputs] if lanes > 1 else [inputs, *[0] * (VECTOR - 1)]
+        of_input = np.pad([inputs], (0, 0 if lanes > 1 else VECTOR - 1))
         pieces.append(for_all_samples(np.tile(of_input, adjoint.inputs)))
     parts = np.concatenate(pieces).astype(np.int32)
     entries = np.bincount(parts)

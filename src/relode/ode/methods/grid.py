@@ -130,18 +130,23 @@ class Grid:
         """Each step in parts, the last of which ends at 1."""
         parents, ends = knots
         by_trajectory = ends.reshape(len(ends), -1)
-        starts = np.zeros(by_trajectory.shape)
-        np.multiply(by_trajectory[:-1], (parents[1:] == parents[:-1])[:, None], out=starts[1:])
-        parts, sizes, shares = by_trajectory - starts, self.sizes[parents], self.shares[parents]
+        outputs, places = parents.searchsorted(self.outputs), None
+        starts = np.concatenate([by_trajectory[:1], by_trajectory[:-1]])
+        starts[parents.searchsorted(np.arange(len(self)))] = 0
+        parts, sizes, shares = (
+            by_trajectory - starts,
+            self.sizes.take(parents, 0),
+            self.shares.take(parents, 0),
+        )
         points = np.empty((len(ends) + 1, max(parts.shape[1], sizes.shape[1])))
-        points[:-1], points[-1] = self.points[parents] + starts * sizes, self.points[-1]
-        outputs, places = np.searchsorted(parents, self.outputs), None
+        points[:-1], points[-1] = self.points.take(parents, 0) + starts * sizes, self.points[-1]
         if self.places is not None:
             # Complex numbers are ordered by their real part first.
-            last = np.searchsorted(parents + 1j * ends, self.outputs - 1 + 1j * self.places)
-            outputs = last + (self.outputs > 0)
-            places = np.where(outputs > 0, (self.places - starts[last, 0]) / parts[last, 0], 1)
-        where = self.intervals[parents], self.offsets[parents] + starts * shares, parts * shares
+            last = (parents + 1j * ends).searchsorted(self.outputs - 1 + 1j * self.places)
+            outputs, places = last + 1, (self.places - starts.take(last)) / parts.take(last)
+            is_start = self.outputs == 0
+            outputs[is_start], places[is_start] = 0, 1
+        where = self.intervals[parents], self.offsets.take(parents, 0) + starts * shares, parts * shares
         return Grid(points, parts * sizes, outputs, *where, places, self.margin)
 
     def within(self, step: int, start: np.ndarray, end: np.ndarray) -> "Grid":

@@ -66,7 +66,7 @@ class StepControl(NamedTuple):
         if isinstance(rtol, float) and isinstance(atol, float):
             return cls(float(rtol), float(atol), **others)
         components = np.array(np.broadcast_arrays(rtol, atol), float).reshape(2, -1)
-        return cls(*components.min(axis=1).tolist(), components=components, **others)
+        return cls(components[0].min().item(), components[1].min().item(), components=components, **others)
 
     def with_tolerances(self, rtol: Tolerance, atol: Tolerance) -> "StepControl":
         new = StepControl.of(rtol, atol)

@@ -77,7 +77,7 @@ class FixedStepper:
             with engine.aside() as again:
                 return again.march(grid, self.tableau, start.detach()).states
 
-        if not math.isfinite(largest(states, -1)):
+        if not math.isfinite(end := largest(states, -1)):
             try:
                 failures.check_states(self.grid, states, march)
             except SolveError as error:
@@ -85,7 +85,7 @@ class FixedStepper:
                     raise
                 failures.warn(str(error))
         elif self.checks_stability:
-            check_stable(states, lambda: march(self.grid.split(np.full(len(self.grid), 2)), states[0]))
+            check_stable(states, end, lambda: march(self.grid.split(np.full(len(self.grid), 2)), states[0]))
 
 
 @dataclass(frozen=True)
@@ -162,9 +162,9 @@ class AdaptiveStepper:
         raise spent
 
 
-def check_stable(states: Tensor, with_halved_steps: Callable[[], Tensor]) -> None:
-    """Fixed steps under which the state has grown a lot are taken again, each as two."""
-    start, end = largest(states, 0), largest(states, -1)
+def check_stable(states: Tensor, end: float, with_halved_steps: Callable[[], Tensor]) -> None:
+    """Fixed steps under which the state has grown a lot are taken again, each as two. `end` is its last size."""
+    start = largest(states, 0)
     if start == 0 and len(states) > 2:
         start = largest(states, 1)
     if end > SUSPECT_GROWTH * (start or 1):

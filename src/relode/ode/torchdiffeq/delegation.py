@@ -143,7 +143,7 @@ class _Delegated:
                 return self._beside(field, halved, states[0], finer)
 
         if method.method != "scipy_solver" and not options.get("grid_constructor"):
-            check_stable(states, with_halved_steps)
+            check_stable(states, failures.largest(states, -1), with_halved_steps)
 
     def _missed_weights(self) -> list[Tensor]:
         """Those that the field uses and that are not among its parameters, nor wholly made of them."""

@@ -20,7 +20,7 @@ from relode.ode.step_time import outside_the_step
 from relode.ode.switches import with_switches
 from relode.ode.tolerances import StateShape
 from relode.ode.torchdiffeq.call import CALLBACKS, Call, Method, State
-from relode.ode.torchdiffeq.options import Unsupported, read_method, read_output_times
+from relode.ode.torchdiffeq.options import Setting, Unsupported, read_method, read_output_times
 from relode.ode.tuples import Adapter, joined, parted
 
 Options = dict[str, Any] | None
@@ -137,15 +137,14 @@ def _translated(call: Call) -> tuple[Problem, Procedure, np.ndarray]:
     state, shapes = (joined(y0), [tuple(part.shape) for part in y0]) if isinstance(y0, tuple) else (y0, [])
     problem = Problem(_Lenient(call.func, shapes), state, shapes=shapes)
     points = times.astype(np.float64)[:, None]
-    read = partial(
-        read_method, times, state.dtype, StateShape(tuple(state.shape), shapes), times_move=moving is not None
-    )
-    forward = read(call.forward)
+    shape = StateShape(tuple(state.shape), tuple(shapes))
+    setting = Setting(times.tobytes(), times.dtype, state.dtype, shape, times_move=moving is not None)
+    forward = read_method(setting, call.forward)
     if moving is not None:
         problem = with_moving_times(problem, moving, points, hold=None)
     if call.adjoint is None:
         return problem, Procedure(forward), points
-    backward = read(call.backward, is_adjoint=True)
+    backward = read_method(setting, call.backward, is_adjoint=True)
     if not torch.is_grad_enabled():
         return problem, Procedure(forward), points
     is_seminorm = (call.adjoint.options or {}).get("norm") == "seminorm"

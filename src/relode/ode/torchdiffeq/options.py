@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from numbers import Real
-from typing import Any
+from types import NoneType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,46 +39,54 @@ class Unsupported(Exception):
     """Why torchdiffeq is to take a call, or to refuse it in its own words."""
 
 
+class Setting(NamedTuple):
+    """What a method is to solve. `times` are the bytes of `t`, in whose dtype torchdiffeq makes its grids."""
+
+    times: bytes
+    time_dtype: np.dtype
+    dtype: torch.dtype
+    state: StateShape
+    times_move: bool  # and then no step may pass one
+
+
 def read_output_times(t: Any) -> np.ndarray:
-    """In their own dtype, in which torchdiffeq makes its grids."""
     if not isinstance(t, Tensor) or t.ndim != 1 or t.dtype not in (torch.float32, torch.float64):
         raise Unsupported("t is not a vector of float32 or float64")
-    times = t.numpy(force=True)
+    return t.numpy(force=True)
+
+
+def read_method(setting: Setting, given: Method, is_adjoint: bool = False) -> Stepper:
+    """For the adjoint, each interval is a solve from its end."""
+    if not isinstance(given.options, dict | None):
+        raise Unsupported("the options are not a dict")
+    options = given.options or {}
+    is_plain = {type(each) for each in (*given[:3], *options.values())} <= {str, float, int, bool, NoneType}
+    read = _remembered_stepper if is_plain else _stepper
+    return read(setting, given._replace(options=tuple(options.items())), is_adjoint)
+
+
+def _stepper(setting: Setting, given: Method, is_adjoint: bool) -> Stepper:
+    times, dtype = np.frombuffer(setting.times, setting.time_dtype), setting.dtype
     if len(times) < 2:
         raise Unsupported("there is nothing to solve")
     gaps = times[1:] - times[:-1]
     if not (0 < gaps.min() <= gaps.max() < math.inf or -math.inf < gaps.min() <= gaps.max() < 0):
         raise Unsupported("t is not strictly monotonic")
-    return times
-
-
-def read_method(
-    times: np.ndarray,
-    dtype: torch.dtype,
-    state: StateShape,
-    given: Method,
-    *,
-    times_move: bool,
-    is_adjoint: bool = False,
-) -> Stepper:
-    """For the adjoint, each interval is a solve from its end. If the `times_move`, no step may pass one."""
     method = "dopri5" if given.method is None else given.method
     if not isinstance(method, str) or (method not in FIXED and method not in PAIRS):
         raise Unsupported(f"the kernels do not have the method {method}")
-    if not isinstance(given.options, dict | None):
-        raise Unsupported("the options are not a dict")
-    options = dict(given.options or {})
+    options = dict(given.options)
     if is_adjoint and isinstance(options.get("norm"), str) and options["norm"] == "seminorm":
         del options["norm"]
     if method in FIXED:
         step_size = _number(options, "step_size", 0.0)
         _check_rest(options, FIXED_DEFAULTS)
-        if times_move and step_size:
+        if setting.times_move and step_size:
             raise Unsupported("the kernels give no gradient for times that lie between fixed steps")
-        grid = _fixed_grid(times.tobytes(), times.dtype, step_size, is_adjoint)
+        grid = _fixed_grid(times, step_size, is_adjoint)
         return FixedStepper(grid, FIXED[method], returns_nan=True)
     control = StepControl.of(
-        *_tolerances(given, state, is_adjoint),
+        *_tolerances(given, setting.state, is_adjoint),
         max_step=_number(options, "max_step", math.inf),
         gives_up_early="max_num_steps" not in options,
         budget=_number(options, "max_num_steps", float(MOST_STEPS)),
@@ -91,12 +100,17 @@ def read_method(
     breaks = np.concatenate([stops, jumps])
     if len(breaks) and len(np.unique(breaks)) < len(breaks):
         raise Unsupported("step_t and jump_t repeat a time")
-    if times_move and len(jumps):
+    if setting.times_move and len(jumps):
         raise Unsupported("the kernels give no gradient for the times across jump_t")
-    segments = make_segments(times.astype(np.float64)[:, None], breaks, at_outputs=is_adjoint or times_move)
+    segments = make_segments(
+        times.astype(np.float64)[:, None], breaks, at_outputs=is_adjoint or setting.times_move
+    )
     if len(jumps):
         segments = replace(segments, margin=JUMP_MARGIN * torch.finfo(dtype).eps)
     return AdaptiveStepper(segments, PAIRS[method], control)
+
+
+_remembered_stepper = lru_cache(maxsize=32)(_stepper)
 
 
 def _tolerances(given: Method, state: StateShape, is_adjoint: bool) -> list[Tolerance]:
@@ -141,9 +155,8 @@ def _check_rest(options: dict[str, Any], defaults: dict[str, Any]) -> None:
             raise Unsupported(f"the kernels do not have the option {name}")
 
 
-@lru_cache(maxsize=16)
-def _fixed_grid(time_bytes: bytes, dtype: np.dtype, step_size: float, is_adjoint: bool) -> Grid:
-    times = points = np.frombuffer(time_bytes, dtype)
+def _fixed_grid(times: np.ndarray, step_size: float, is_adjoint: bool) -> Grid:
+    points = times
     if step_size and abs(times[-1] - times[0]) / step_size > limits.STEPS * 10:
         raise Unsupported("step_size asks for too many steps")
     if step_size and is_adjoint:

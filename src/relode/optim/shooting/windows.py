@@ -100,9 +100,8 @@ class Batch:
 
             self._repeated[key] = RepeatedSolve(found, scheme, starts)
         fixed = [*(weight for weight in parameters if not weight.requires_grad), *found.data]
-        return Direct(
-            self._repeated[key], np.concatenate([[], *map(as_array, fixed)], None), scheme.evaluations
-        )
+        numbers: list[Any] = [as_array(each) if isinstance(each, Tensor) else each for each in fixed]
+        return Direct(self._repeated[key], np.concatenate([[], *numbers], None), scheme.evaluations)
 
     def differentiate(
         self, field: nn.Module, starts: Tensor, integrator: Integrator

@@ -48,6 +48,7 @@ def check_options(
         "model.ensemble": ((model.ensemble or 1) > 1, "Their band comes from the standard errors."),
         "model.neural_term": (model.neural_term, "Write net(…) where a term is unknown."),
         f"solver={ode.solver.kind}": (ode.solver.kind == "leapfrog", "Leave the solver out."),
+        "solver.per_sample=false": (ode.solver.per_sample is False, "Each record takes its own steps."),
         f"gradient={ode.gradient.kind}": (
             ode.gradient.kind != "direct",
             "They are fitted by exact sensitivities.",

@@ -99,7 +99,7 @@ CASTS = {function for function, lowering in RULES.items() if lowering is _conver
 def filled(
     c: Context, function: Any, real: Tensor, arguments: list[Any], keywords: dict[str, Any]
 ) -> Tensor | None:
-    number = FILLS[function]
+    number: Any = FILLS[function]
     number = keywords.get("fill_value", arguments[-1] if arguments else None) if number is None else number
     if keywords.get("requires_grad") or (isinstance(number, Operand) and not number.is_live):
         return None
