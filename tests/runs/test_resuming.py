@@ -138,6 +138,7 @@ def test_the_folder_of_a_refused_run_takes_the_mended_command(run, refusal, undr
 
 def test_generated_data_may_round_otherwise_on_another_processor(run, monkeypatch):
     first = run("data=cubic", "data.points=5", "optimizer=adam", "trainer.max_steps=2")
+    before = first.metrics["data/hash"]
     monkeypatch.setattr("relode.training.tasks.cubic.cubic_spiral", lambda t: cubic_spiral(t) * (1 + 1e-15))
     metrics = run(f"resume={first.folder}", "trainer.max_steps=3").metrics
-    assert metrics["steps"] == 3 and metrics["data/hash"] != first.metrics["data/hash"]
+    assert metrics["steps"] == 3 and metrics["data/hash"] != before

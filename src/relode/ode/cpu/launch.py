@@ -20,6 +20,7 @@ from relode.ode.cpu.steps import Field, Plan, section_length, work_size
 from relode.ode.cpu.threads import interruptibly, side_by_side
 from relode.ode.drive import Drive
 from relode.ode.fields.chain import schedule_of
+from relode.ode.methods import radau
 from relode.ode.methods.grid import Grid
 from relode.ode.methods.tableaus import Tableau
 
@@ -31,8 +32,9 @@ NEWTON_WORK = 8  # what an implicit step costs, in explicit ones and in cubes of
 # A gradient up to this long keeps a vector of sums for each weight, which are added up at the end. A longer one would
 # far outgrow the first-level cache, and is summed over the lanes at once, by matrix products.
 MOST_SUMMED_LATE = 2048
-# By the bytes of a number: three quarters of its digits, as in PyTorch's engine.
-NEWTON_PRECISION = {4: 2.0**-17, 8: 2.0**-39}
+NEWTON_PRECISION = {
+    size: float(np.finfo(f"f{size}").eps) ** radau.DIGITS for size in (4, 8)
+}  # by a number's bytes
 NO_CHOICE = np.empty(0, np.int64)
 
 

@@ -46,7 +46,7 @@ def implicit_step(
                 changes.nan_to_num(0, 0).max().item()
             )  # A sample that has failed does not stop the others.
         rate, before = min(change / before, 1) if before else 0, change
-        if iteration >= LEAST_ITERATIONS and (rate > SLOW or change * rate < limits.eps**0.75):
+        if iteration >= LEAST_ITERATIONS and (rate > SLOW or change * rate < limits.eps**radau.DIGITS):
             break
     first = slope(0, state)
     with torch.no_grad():

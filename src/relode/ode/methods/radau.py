@@ -15,6 +15,8 @@ ERROR_ORDER = 4  # the estimate falls with this power of the step
 MOST_COUPLED = 1000  # entries of the state that may act on each other, since the matrices are dense
 # Newton's corrections are judged by the size of their entry, plus this share of the largest entry's.
 SMALLEST_SIZE = 1e-6
+# `solve` iterates until this share of the digits is right, so that the result is smooth and its gradient exact.
+DIGITS = 7 / 8
 # A correction that is this share of the one before it has met round-off, or will not converge.
 SLOW = 0.7
 TABLEAU = Tableau(ERROR_ORDER, (0, *NODES.tolist()), (), error=(1,), is_implicit=True)
