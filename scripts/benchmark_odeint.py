@@ -173,12 +173,12 @@ def fast():
 
 
 def slow():
-    wide = Latent(64, 256), torch.randn(256, 64), torch.linspace(0, 1, 5)
+    wide = Latent(64, 1024), torch.randn(64, 64), torch.linspace(0, 1, 5)
     rows = [
         row("A field that checks for NaN, dopri5, batch 20", spiral(20, Checking), "torch"),
         row("A field that calls t.item(), dopri5, batch 20", spiral(20, Branching), "torch"),
         row("… by odeint_adjoint", spiral(20, Branching), "torch", "odeint_adjoint"),
-        row("64→256→256→64, rk4, 4 steps, batch 256", wide, "torch", method="rk4"),
+        row("64→1024→1024→64, rk4, 4 steps, batch 64", wide, "torch", method="rk4"),
     ]
     table("Off the kernels", HEADERS, rows)
 

@@ -35,6 +35,8 @@ INVERSES = np.array([_INVERSE, _INVERSE.T])
 INWARD, OUTWARD = np.array([_duals[:2], _vectors.T[:2]]), np.array([_vectors.T[:2], _duals[:2]])
 
 MOST_ITERATIONS = 30
+# Sensitivities only steer a fit and give standard errors, so their tolerance is this many times the state's.
+SENSITIVITY_SLACK = 100.0
 # Old factors are dropped if the step has changed by this share, or a correction is that share of the one before it.
 MOST_DRIFT, SLOW_WITH_OLD = 0.2, 0.3
 # New factors cost about as much as this many iterations for each row, if there is one column.
@@ -213,8 +215,8 @@ def _apply_correction(newton: Newton, size: float, direction: int) -> float:
             newton.left[i, column] = left
             newton.real_right[i, column] = reach + abs(newton.start[i, column])
             largest = max(largest, newton.real_right[i, column])
+        slack = SENSITIVITY_SLACK if column else 1.0
         for i in range(count):
-            change = max(
-                change, newton.left[i, column] / (newton.real_right[i, column] + SMALLEST_SIZE * largest)
-            )
+            scale = slack * (newton.real_right[i, column] + SMALLEST_SIZE * largest)
+            change = max(change, newton.left[i, column] / scale)
     return change if total < math.inf else math.inf

@@ -8,12 +8,11 @@ import numpy as np
 from relode.compiler.llvm.loops import VECTOR
 from relode.ode.cpu import newton as equations
 from relode.ode.cpu.compiling import inlined, part
+from relode.ode.cpu.newton import SENSITIVITY_SLACK
 from relode.ode.cpu.record_slopes import Code, Work, inlined_slope, slope
 from relode.ode.cpu.simd import vectors
 from relode.ode.methods import radau
 
-# Sensitivities only steer the fit and give standard errors, so their tolerance is this many times the state's.
-SENSITIVITY_SLACK = 100.0
 # A state that has not yet left zero has no size of its own. It borrows this share of the largest state's.
 BORROWED = 1e-16
 ROUNDING = 100 * 2.0**-52  # of a sum whose terms cancel, as a share of their sizes
