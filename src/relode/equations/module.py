@@ -59,7 +59,7 @@ class Equations(GraphModule):
         if moving := [distance for distance in lowering.distances if _moves(graph, distance)]:
             self._switches = Interpreter(graph.extended().finish(concatenate(moving)))
             SWITCHING.add(self)
-        self.text, self.states, self.inputs, self._names = text, list(system.states), inputs, list[str]()
+        self.text, self.states, self.inputs = text, list(system.states), inputs
         first = [(name, scales.new_tensor(own.guess)) for name, own in system.unknowns.items()]
         for name, value in (
             *first,
@@ -75,18 +75,18 @@ class Equations(GraphModule):
         """For each switch that moves, what passes zero where it flips."""
         return self._evaluate(self._switches, t, y, u)
 
-    def _weights(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self._names]
-
     def _check(self, y: Tensor, u: Tensor | None) -> None:
         if y.shape[-1:] != (len(self.states),):
             raise InputError(
                 f"The last axis of y must hold {self.states}, but y has the shape {tuple(y.shape)}."
             )
         if u is None and self.inputs:
-            raise parse(self.text).undefined(self.inputs[0], "and the solve has no inputs")
+            raise self._missing_inputs()
         if u is not None and u.shape[-1] != len(self.inputs):
             raise InputError(f"The equations have the inputs {self.inputs}, but {u.shape[-1]} were given.")
+
+    def _missing_inputs(self) -> InputError:
+        return parse(self.text).undefined(self.inputs[0], "and the solve has no inputs")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The graph is made anew from the text."""

@@ -1,5 +1,6 @@
 """A graph evaluated by PyTorch: for derivatives of higher order, and to check a recording."""
 
+from operator import itemgetter
 from collections.abc import Callable
 
 import numpy as np
@@ -20,6 +21,7 @@ class Interpreter:
             (node, self._readers(node)) for node in graph.needed_for([graph.slope]) if node.operands
         ]
         self.result = self._reader(graph.slope)
+        self.reads_time = any(node.op == "time" for node in graph.needed_for([graph.slope]))
 
     def __call__(self, sources: dict[str, Tensor]) -> Tensor:
         """The slope (samples, width), from each kind of source as (samples or 1, size)."""
@@ -32,7 +34,8 @@ class Interpreter:
                 taken[node.op] += node.size
         for node, readers in self.steps:
             operation = _dot if node.op == "dot" else OPERATIONS[node.op].eager
-            values[node.first] = operation(*(read(values) for read in readers)).expand(-1, node.size)
+            value = operation(*[read(values) for read in readers])
+            values[node.first] = value if node.size == 1 else value.expand(-1, node.size)
         return self.result(values).expand(state.shape[0], -1)
 
     def _readers(self, node: Node) -> list[Reader]:
@@ -43,6 +46,8 @@ class Interpreter:
         owners, places = np.unique(np.searchsorted(self.firsts, slots, "right") - 1, return_inverse=True)
         nodes = [self.graph.nodes[owner] for owner in owners]
         shifts = np.cumsum([0] + [node.size for node in nodes[:-1]]) - self.firsts[owners]
+        if len(nodes) == 1 and np.array_equal(slots, nodes[0].slots):
+            return itemgetter(nodes[0].first)
         index = torch.from_numpy(slots + shifts[places].reshape(slots.shape))
 
         def read(values: dict[int, Tensor]) -> Tensor:

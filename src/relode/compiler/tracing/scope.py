@@ -1,5 +1,6 @@
 """The Python state that a field's code can reach: attributes, classes, containers, closures and globals."""
 
+from relode.compiler.graph.interpreter import Interpreter
 import functools
 import operator
 import os
@@ -30,7 +31,7 @@ LIBRARIES = {"numpy", "scipy", "pandas", "matplotlib", "torchdiffeq", *sys.stdli
 # Values that hold no state for code to change. A property's own code is seen when it runs.
 PLAIN: tuple[type, ...] = (
     *(int, float, complex, str, bytes, types.NoneType, types.EllipsisType, slice, range, Enum, PurePath),
-    *(torch.dtype, torch.device, torch.finfo, np.generic, np.dtype, np.ufunc, type(np.sum)),
+    *(torch.dtype, torch.device, torch.finfo, np.generic, np.dtype, np.ufunc, type(np.sum), Interpreter),
     *(property, functools.cached_property, type(namedtuple("Pair", "first").first)),  # type: ignore[attr-defined]
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
 )

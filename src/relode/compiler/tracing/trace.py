@@ -1,5 +1,6 @@
 """The calls that a field makes to PyTorch, noted down as it really runs."""
 
+from relode.compiler.graph.interpreter import Interpreter
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
@@ -147,7 +148,7 @@ def _arrangement(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...]] | None:
     return None if is_lazy(tensor) else (tensor.shape, tensor.stride())
 
 
-ATOMS = (str, complex, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
+ATOMS = (str, complex, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format, Interpreter)
 
 
 def thawed(value: Any, tensor: Callable[[int], Any]) -> Any:

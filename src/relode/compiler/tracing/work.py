@@ -1,5 +1,6 @@
 """Counting what one evaluation of a field is for PyTorch."""
 
+from relode.compiler.graph.module import evaluate_graph
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,10 @@ def work_of(flow: Flow) -> Work:
         call, reads = flow.trace.calls[place], flow.reads[place]
         if call.function is torch.autograd.grad:
             gradients += forward
+            continue
+        if call.function is evaluate_graph:
+            samples = len(tensors[call.results[0]])
+            forward += [(samples * node.size, 0) for node, _ in call.arguments[0].steps]
             continue
         held = {flow.storages[index] for index in reads}
         entries = sum(tensors[index].numel() for index in call.results if flow.storages[index] not in held)
