@@ -91,9 +91,12 @@ hydra:
         relode                                          classify the circle with a ResNet
         relode solver=dopri5 gradient=adjoint           the same, by the adjoint equation
         relode data=cubic                               fit an ODE
+        relode data=gaussians                           a continuous normalising flow
+        relode data=pendulum                            a feedback policy
         relode model=square model.depth=20              a hand-set ReLU net
         relode data=table data.path=FILE data.target=COLUMN
         relode data=series data.path=FILE data.time=COLUMN 'data.outputs=[A,B]'
+        relode data=control data.path=FILE.ode
         relode action=predict run=RUN_DIR input=FILE output=FILE
         relode action=gradcheck | action=export | action=report | resume=RUN_DIR
         relode -m solver=euler,rk4 seed=0,1,2           a sweep

@@ -3,6 +3,7 @@ model:
   kind: resnet
   decay: null
   smoothness: null
+  kinetic: null
   levels: null
   start: null
   blocks: null

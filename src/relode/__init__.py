@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from relode.relu.products import square_net
     from relode.relu.tents import bump_net
     from relode.series.fitting import fit
+    from relode.training.control.plan import ControlPlan
+    from relode.training.control.policy import ControlPolicy
+    from relode.training.flows.module import NormalisingFlow
 
 _HOMES = {
     "equations.module": ["Equations"],
@@ -36,11 +39,16 @@ _HOMES = {
     "relu.tents": ["bump_net"],
     "series.fitting": ["fit"],
     "models.checkpoints": ["load"],
+    "training.control.plan": ["ControlPlan"],
+    "training.control.policy": ["ControlPolicy"],
+    "training.flows.module": ["NormalisingFlow"],
 }
 __all__ = [
     "AccuracyWarning",
     "Adaptive",
     "AntisymmetricField",
+    "ControlPlan",
+    "ControlPolicy",
     "ConvField",
     "Equations",
     "FixedStep",
@@ -49,6 +57,7 @@ __all__ = [
     "Integrator",
     "LayerField",
     "MLPField",
+    "NormalisingFlow",
     "RelodeError",
     "Sensitivity",
     "SolveError",

@@ -13,6 +13,8 @@ TRAINING_STEPS = 100_000_000
 BATCHES = 1_000_000  # in a loader that does not tell its length
 MEMBERS = 100
 LATENT = 32
+DENSITY_COLUMNS = 256
+PLAN_VALUES = 1024  # nodes × controls: each candidate plan keeps a square matrix of that side
 JACOBIAN = 2**27  # entries of a dense Jacobian: 1 GiB in float64
 ACTIVATIONS = 2**30  # numbers that backpropagation through one batch keeps: 8 GiB in float64
 # Typed equations. The kernels keep dense Jacobians, whose cost grows with the square of the states.

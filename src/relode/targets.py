@@ -15,6 +15,7 @@ from relode.errors import InputError, RelodeError
 # Building these runs no code of the run's author, and reaches no file or host of their choice.
 HARMLESS = re.compile(
     r"relode\.(Layer|MLP|Antisymmetric|Hamiltonian|Conv)Field"
+    r"|relode\.(NormalisingFlow|ControlPlan|ControlPolicy|studies\.flows\.FlowStudy)"
     r"|torch\.optim\.(lr_scheduler\.)?[A-Z]\w*"
     r"|pytorch_lightning\.callbacks\.(EarlyStopping|LearningRateMonitor|ModelCheckpoint)"
 )

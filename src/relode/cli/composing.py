@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from relode.cli.commands import CONFIG_DIR, key_of
 from relode.cli.config.groups import FOLDER
+from relode.cli.config.pairs import BROUGHT_MODELS
 from relode.cli.explaining import MISTAKES, explained, missing_key
 from relode.cli.internals import BasicSweeper, ConfigLoaderImpl, create_config_search_path
 from relode.data.paths import absolute
@@ -70,7 +71,7 @@ class Composer(ConfigLoaderImpl):
     def load_configuration(
         self, config_name: str | None, overrides: list[str], run_mode: RunMode, *more: Any, **named: Any
     ) -> DictConfig:
-        config = super().load_configuration(config_name, overrides, run_mode, *more, **named)
+        config = super().load_configuration(config_name, _with_model(overrides), run_mode, *more, **named)
         if run_mode == RunMode.RUN and config.hydra.mode == RunMode.MULTIRUN and not self.is_sweep:
             raise InputError("These settings are those of a sweep. Put -m first.")
         unresolved: Any = OmegaConf.to_container(config.hydra.run)
@@ -152,6 +153,13 @@ class Composer(ConfigLoaderImpl):
 
     def _parsed(self, overrides: list[str]) -> list[Override]:
         return OverridesParser.create(config_loader=self).parse_overrides(overrides)
+
+
+def _with_model(overrides: list[str]) -> list[str]:
+    """With the model that the chosen data bring. In Hydra, an option can only bring those of earlier groups."""
+    values = {key_of(override): override.partition("=")[2].strip("'\" ") for override in overrides}
+    model = None if values.keys() & {"model", "experiment"} else BROUGHT_MODELS.get(values.get("data", ""))
+    return [*overrides, f"model={model}"] if model else overrides
 
 
 def swept(config: DictConfig) -> list[str]:

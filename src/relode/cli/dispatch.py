@@ -21,9 +21,9 @@ ACCEPTED = {
     "predict": ("run", "input", "output", "warmup", *(f"data.{key}" for key in READING)),
     "export": ("run", "output"),
     "report": ("run", "output", *REPORTING),
-    "gradcheck": ("run", "seed", "backend", "solver", "gradient", "data.path", "field.path"),
-    "resume": ("resume", "data.path", "field.path", "trainer.max_steps", "trainer.max_epochs", "trainer.max_time",
-               "trainer.enable_progress_bar", "trainer.log_every_n_steps"),
+    "gradcheck": ("run", "seed", "backend", "solver", "gradient", "data.path", "data.fitted", "field.path"),
+    "resume": ("resume", "data.path", "data.fitted", "field.path", "trainer.max_steps", "trainer.max_epochs",
+               "trainer.max_time", "trainer.enable_progress_bar", "trainer.log_every_n_steps"),
 }  # fmt: skip
 
 

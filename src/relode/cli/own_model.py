@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from relode.cli.config.groups import options
-from relode.cli.config.pairs import check_numerics, check_staged, refuse_groups
+from relode.cli.config.pairs import MODULES, check_numerics, check_staged, refuse_groups
 from relode.cli.config.settings import DataSettings, Settings
 from relode.cli.process import own_torch_state
 from relode.errors import InputError, UnusedSettingError
@@ -42,7 +42,9 @@ def settled(settings: Settings, typed_keys: Collection[str]) -> Settings:
 
 
 def trains_itself(settings: Settings) -> bool:
-    return settings.model.custom is not None and "training_step" in lightning_hooks(settings)
+    if settings.model.custom is None:
+        return settings.model.kind in MODULES
+    return "training_step" in lightning_hooks(settings)
 
 
 def lightning_hooks(settings: Settings) -> set[str]:

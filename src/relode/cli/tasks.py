@@ -70,7 +70,9 @@ def training_options(settings: Settings) -> TrainingOptions:
         device=device_of(settings),
         optimizer=optimizer,
         needs_first_order=any(first_order_only),
-        allows_gauss_newton=settings.ode.allows_gauss_newton and trainer.ranks == 1,
+        allows_gauss_newton=settings.ode.allows_gauss_newton
+        and trainer.ranks == 1
+        and not settings.model.kinetic,
         accumulate=trainer.accumulate_grad_batches or 1,
         batch_limits=trainer.batch_limits(),
         **{} if trainer.fast_dev_run else trainer.given("max_steps", "max_epochs", "min_steps", "min_epochs"),

@@ -59,3 +59,22 @@ def cubic_spiral(times: np.ndarray) -> np.ndarray:
 
     exact = {"method": "DOP853", "rtol": 1e-12, "atol": 1e-12}
     return solve_ivp(lambda t, u: u**3 @ CUBIC_MATRIX, (0, times[-1]), [2.0, 0.0], t_eval=times, **exact).y.T
+
+
+def gaussians(count: int, rng: np.random.Generator) -> np.ndarray:
+    """Eight normal densities on a ring."""
+    angles = rng.integers(8, size=count) * np.pi / 4
+    return (4 * np.column_stack([np.cos(angles), np.sin(angles)]) + rng.normal(0, 0.5, (count, 2))) / 1.414
+
+
+def roll(count: int, rng: np.random.Generator) -> np.ndarray:
+    """One and a half turns of a blurred spiral."""
+    along = rng.uniform(1.5 * np.pi, 4.5 * np.pi, (count, 1))
+    return (along * np.hstack([np.cos(along), np.sin(along)]) + rng.normal(size=(count, 2))) / 5
+
+
+def checkerboard(count: int, rng: np.random.Generator) -> np.ndarray:
+    """Uniform on eight alternate squares of [−4, 4]²."""
+    columns = rng.integers(4, size=count)
+    rows = 2 * rng.integers(2, size=count) + columns % 2
+    return 2 * (np.column_stack([columns, rows]) + rng.random((count, 2))) - 4

@@ -24,7 +24,7 @@ class DataSet:
 
     def digest(self) -> str:
         """Empty for a user's batches, whose task knows them better."""
-        return "" if self.test is None else digest([*self.train, *self.test])
+        return "" if self.test is None else digest(x for x in (*self.train, *self.test) if x.size)
 
     def tables(self) -> dict[str, dict[str, Any]]:
         """Files for the run's folder."""

@@ -90,7 +90,7 @@ class Lowering:
             case ast.UnaryOp(op=sign, operand=operand):
                 return -self(operand) if isinstance(sign, ast.USub) else self(operand)
             case ast.BinOp(left=base, op=ast.Pow(), right=exponent):
-                literal = _literal(exponent)
+                literal = literal_of(exponent)
                 return _root(self(base), self(exponent) if literal is None else literal)
             case ast.BinOp(left=left, op=kind, right=right):
                 return ARITHMETIC[type(kind)](self(left), self(right))
@@ -101,14 +101,14 @@ class Lowering:
                 return reduce(operator.mul if isinstance(kind, ast.And) else maximum, truths)
             case ast.Compare(left=left, ops=kinds, comparators=others):
                 sides = [self(side) for side in (left, *others)]
-                return reduce(operator.mul, map(self._compare, map(type, kinds), sides, sides[1:]))
+                return reduce(operator.mul, map(self.compare, map(type, kinds), sides, sides[1:]))
         assert isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
         name, arguments = node.func.id, [self(argument) for argument in node.args]
         if name == "net":
             return self.network(node, arguments)
         if name == "sign":
             zero = self.graph.constant(0.0)
-            return self._compare(ast.Gt, arguments[0], zero) - self._compare(ast.Lt, arguments[0], zero)
+            return self.compare(ast.Gt, arguments[0], zero) - self.compare(ast.Lt, arguments[0], zero)
         if name in UNARY:
             return UNARY[name](arguments[0])
         return reduce(minimum if name == "min" else maximum, arguments)
@@ -120,13 +120,13 @@ class Lowering:
         """An inequality, which changes where `distance` passes zero."""
         return holds
 
-    def _compare(self, kind: type, left: Value, right: Value) -> Value:
+    def compare(self, kind: type, left: Value, right: Value) -> Value:
         if kind in ORDERINGS:
             return self.switch(ORDERINGS[kind](left, right), left - right)
         return left.apply("equal", right) if kind is ast.Eq else 1 - left.apply("equal", right)
 
 
-def _literal(node: ast.expr) -> float | None:
+def literal_of(node: ast.expr) -> float | None:
     match node:
         case ast.Constant(value=float(number)):
             return number

@@ -43,10 +43,11 @@ HINTS = {
 class Statement(NamedTuple):
     line: int
     text: str
+    source: str = "the equations"
 
     def error(self, message: str) -> InputError:
         shown = self.text if len(self.text) <= 60 else f"{self.text[:59]}…"
-        return InputError(f"Line {self.line} of the equations ({shown}): {message}")
+        return InputError(f"Line {self.line} of {self.source} ({shown}): {message}")
 
 
 def statements(text: str) -> list[Statement]:

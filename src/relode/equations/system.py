@@ -24,6 +24,22 @@ _LEIBNIZ = re.compile(rf"^d ?({NAME})\s*/\s*dt\s*=")
 _UNKNOWN = re.compile(r"(.*?)(?:(?<![^\W\d])in\s*\[([^][,]*),([^][,]*)\])?\s*(\bper record)?")
 
 
+class Parts(NamedTuple):
+    """Of a statement such as x'(0) = 1. `time` is None unless it gives a start."""
+
+    name: str
+    primes: str
+    time: str | None
+    sign: str
+    code: str
+
+
+def parts_of(statement: Statement) -> Parts:
+    if not (found := _LINE.fullmatch(_LEIBNIZ.sub(r"\1' =", statement.text))):
+        raise statement.error(f"this is not an equation. {FORMS}")
+    return Parts(*found.groups())
+
+
 class Unknown(NamedTuple):
     guess: float
     low: float
@@ -38,8 +54,7 @@ class System:
     `start_time` is None for each record's first row. `inputs` and `doses` are the names that are left for columns.
     """
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, read: Iterable[Statement]) -> None:
         self.states: list[str] = []
         self.definitions: dict[str, Expression] = {}
         self.unknowns: dict[str, Unknown] = {}
@@ -47,7 +62,7 @@ class System:
         self.jumps: list[tuple[str, Expression]] = []
         self.start_time: float | None = None
         self.lines: dict[str, Statement] = {}  # where each name is defined, or else first used
-        for statement in statements(text):
+        for statement in read:
             self._read(statement)
         self._check_states()
         self.starts = {name: self._with_other_starts(own) for name, own in self.starts.items()}
@@ -115,9 +130,7 @@ class System:
         return found
 
     def _read(self, statement: Statement) -> None:
-        if not (found := _LINE.fullmatch(_LEIBNIZ.sub(r"\1' =", statement.text))):
-            raise statement.error(f"this is not an equation. {FORMS}")
-        name, primes, time, sign, code = found.groups()
+        name, primes, time, sign, code = parts_of(statement)
         if bare(name) == TIME or name in KEYWORDS:
             raise statement.error(
                 f"'{name}' is {'taken' if name in KEYWORDS else 'the time'}. Choose another name."
@@ -226,7 +239,7 @@ class System:
 
 @lru_cache(maxsize=64)
 def parse(text: str) -> System:
-    return System(text)
+    return System(statements(text))
 
 
 def _unknown(code: str, statement: Statement) -> Unknown:

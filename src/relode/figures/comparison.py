@@ -1,12 +1,13 @@
 """Several classifiers of the same points, side by side."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from relode.figures import flows
-from relode.figures.style import colour, legend, panels
+from relode.figures.style import MARKERS, colour, legend, panels
 
 
 class Curve(NamedTuple):
@@ -44,3 +45,14 @@ def decision_regions(
     for axes in grid:
         axes.set_visible(bool(axes.images))
     return flows.finished(figure, classes)
+
+
+def accuracy_by_steps(steps: Sequence[int], accuracies: dict[str, list[float]]) -> Figure:
+    figure, (axes,) = panels(size=(6.0, 4.2))
+    for index, (name, values) in enumerate(accuracies.items()):
+        axes.semilogx(steps, values, marker=MARKERS[index], color=colour(index), label=name)
+    axes.set(xlabel="Euler steps after training", ylabel="validation accuracy")
+    axes.set_xticks(steps, map(str, steps))
+    axes.set_xticks([], minor=True)
+    legend(figure)
+    return figure

@@ -59,7 +59,7 @@ class OdeOptions:
 
 
 class NetworkOptions(Pluggable):
-    """A ResNet, or a user's module in its place."""
+    """A ResNet, a flow, a plan or a policy; or a user's module in their place."""
 
     decay: NotNegative | None = None
     smoothness: NotNegative | None = None
@@ -67,3 +67,5 @@ class NetworkOptions(Pluggable):
     start: str | None = None
     blocks: Annotated[Widths, Field(min_length=1)] | None = None
     skip: bool | None = None
+    kinetic: NotNegative | None = None
+    trace: Literal["exact", "hutchinson"] | None = None

@@ -1,6 +1,7 @@
 """The ResNet: a lift, ODE blocks with general layers between them, and a linear read-out."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -21,9 +22,10 @@ from relode.optim.rows import Pull, linearised
 
 # The read-out of a picture's class sees the last block's means over at most this many cells a side.
 CELLS = 4
+PATH_TIMES = 33
 
 
-class Flow(nn.Module):
+class OdeBlock(nn.Module):
     """Y(0) ↦ Y(horizon) under Y′ = field(t, Y)."""
 
     def __init__(self, field: nn.Module, horizon: float, integrator: Integrator) -> None:
@@ -38,12 +40,35 @@ class Flow(nn.Module):
         return make_scheme(self.field, state, self.times[:, None], self.integrator.solver, None)
 
     def path(self, state: Tensor) -> Tensor:
-        """The states after each of the solver's steps, or for an adaptive solver at 33 times."""
-        solver, times = self.integrator.solver, np.linspace(0, self.times[1], 33)
+        """The states after each of the solver's steps, or for an adaptive solver at `PATH_TIMES` times. Not counted."""
+        with self.integrator.using():
+            return self._path(state)[1]
+
+    def with_energy(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Y(horizon), and each sample's ½∫‖Y′‖² dt along the straight lines between the states of its `path`.
+
+        For Euler's steps that is ½ Σ h·‖f‖².
+        """
+        times, states = self._path(state)
+        squares = states.diff(dim=0).square().flatten(2).sum(2)
+        return states[-1], squares.new_tensor(0.5 / np.diff(times)) @ squares
+
+    def _path(self, state: Tensor) -> tuple[np.ndarray, Tensor]:
+        """The steps of the solver and of the adjoint's are shared out among the intervals."""
+        integrator = self.integrator
+        solver, backward, times = (
+            integrator.solver,
+            integrator.adjoint_solver,
+            np.linspace(*self.times, PATH_TIMES),
+        )
         if isinstance(solver, FixedStep):
             solver, times = FixedStep(solver.method), self.scheme(state).grid.points[:, 0]
-        with self.integrator.using(solver=solver):
-            return self.integrator(self.field, state, times)
+        if isinstance(backward, FixedStep):
+            backward = replace(backward, steps=-(-backward.steps // (len(times) - 1)))
+        with integrator.using(
+            solver=solver, adjoint_solver=backward, stats=integrator.stats, paths=integrator.paths
+        ):
+            return times, integrator(self.field, state, times)
 
     def linearised(self, state: Tensor) -> tuple[Tensor, Pull]:
         final, pull_each = pull_back_each(
@@ -97,7 +122,7 @@ class ResNet(nn.Module):
                     Transition(width, width, "zero", 1.0, activation, pictures) for _ in range(classical)
                 ]
             else:
-                layers.append(Flow(build_field(fields[index]), horizon, integrator))
+                layers.append(OdeBlock(build_field(fields[index]), horizon, integrator))
         last = widths[-1]
         if size is None:
             layers.append(nn.Linear(last, outputs))
@@ -113,20 +138,25 @@ class ResNet(nn.Module):
             ]
         self.layers = nn.Sequential(*layers)
 
-    def forward(self, values: Tensor) -> Tensor:
+    def forward(self, values: Tensor, energies: list[Tensor] | None = None) -> Tensor:
+        """If there is a list of `energies`, each ODE block adds its samples' ½∫‖Y′‖² dt to it."""
         sizes = []
         for layer in self.layers:
             carry = layer.carry if isinstance(layer, Transition) else None
             if carry == "pool":
                 sizes.append(values.shape[2:])
-            values = layer(values, sizes.pop()) if carry == "upsample" else layer(values)
+            if energies is not None and isinstance(layer, OdeBlock):
+                values, energy = layer.with_energy(values)
+                energies.append(energy)
+            else:
+                values = layer(values, sizes.pop()) if carry == "upsample" else layer(values)
         return values
 
     def linearised(self, inputs: Tensor) -> tuple[Tensor, Pull]:
         return linearised(self.layers, inputs)
 
-    def flows(self) -> Iterator[Flow]:
-        return (layer for layer in self.layers if isinstance(layer, Flow))
+    def flows(self) -> Iterator[OdeBlock]:
+        return (layer for layer in self.layers if isinstance(layer, OdeBlock))
 
 
 def _lift(inputs: int, width: int) -> nn.Linear:

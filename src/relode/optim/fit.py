@@ -58,8 +58,12 @@ class Fit(Objective):
     def loss(self) -> Tensor:
         if self.parallel and torch.is_grad_enabled():
             return self.parallel(self)
-        loss = self.criterion(self.network(self.inputs), self.targets)
+        loss = self.mean_loss(self.inputs, self.targets)
         return loss + self.penalty.value() if self.penalty.active else loss
+
+    def mean_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Over these samples, without the penalty."""
+        return self.criterion(self.network(inputs), targets)
 
     def share(self, rank: int, size: int) -> Tensor:
         """One of `size` terms whose sum is the loss: every `size`-th sample's, and for rank 0 the penalty."""
@@ -68,7 +72,7 @@ class Fit(Objective):
             self.penalty.value() if self.penalty.active and rank == 0 else 0
         )
         if len(inputs):
-            loss = loss + self.criterion(self.network(inputs), targets) * (len(inputs) / len(self.inputs))
+            loss = loss + self.mean_loss(inputs, targets) * (len(inputs) / len(self.inputs))
         return loss
 
     def linearise(self) -> Linearisation:

@@ -145,6 +145,46 @@ class Widths(Comparison):
     shown = ("transformed",)
 
 
+class StraightPaths(Comparison):
+    """Each trained field is solved again with fewer steps."""
+
+    changes: ClassVar = {"plain": {"model.kinetic": 0.0}, "kinetic": {}}
+    shown = ("paths",)
+    # The steps that are needed are the fewest from which on the accuracy is within this of the best.
+    tried_steps, most_lost = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), 0.01
+
+    def score(self) -> Metrics:
+        metrics = super().score()
+        self.accuracies = {name: self._accuracies(arm) for name, arm in self.arms.items()}
+        for name, arm in self.arms.items():
+            is_short = np.array(self.accuracies[name]) < max(self.accuracies[name]) - self.most_lost
+            if not is_short[-1]:
+                metrics[f"{name}/steps_needed"] = self.tried_steps[np.flatnonzero(np.r_[True, is_short])[-1]]
+            metrics |= {f"{name}/train/energy": arm.energy(), f"{name}/straightness": self._straightness(arm)}
+        return metrics
+
+    def figures(self) -> Figures:
+        return super().figures() | {"steps": comparison.accuracy_by_steps(self.tried_steps, self.accuracies)}
+
+    def _accuracies(self, arm: PointsTask) -> list[float]:
+        """On the validation points, by Euler's steps."""
+        assert arm.model.integrator is not None
+        (inputs, labels), found = arm.held_out["val"], []
+        for steps in self.tried_steps:
+            with arm.model.integrator.using(solver=FixedStep("euler", steps)):
+                found.append((arm.model.in_chunks(inputs).argmax(1) == labels).double().mean().item())
+        return found
+
+    @torch.no_grad()
+    def _straightness(self, arm: PointsTask) -> float:
+        """The distance between the ends of the first block's paths, over their length."""
+        network = arm.model.network
+        assert isinstance(network, ResNet)
+        states = next(network.flows()).path(network.layers[0](arm.model.scaled(arm.train[0])))
+        length = states.diff(dim=0).norm(dim=-1).sum()
+        return ((states[-1] - states[0]).norm(dim=-1).sum() / length).nan_to_num(1.0).item()
+
+
 class Multilevel(Comparison):
     changes: ClassVar = {"direct": {"model.levels": 1}, "multilevel": {}}
     shown = ("controls",)

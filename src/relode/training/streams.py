@@ -2,7 +2,7 @@
 
 from relode.training.lightning import seed_all
 
-STREAMS = ("setup", "fit", "validate", "test", "epoch")
+STREAMS = ("setup", "fit", "validate", "test", "epoch", "summary")
 
 
 def seed_stream(seed: int, stream: str, *numbers: int) -> None:

@@ -1,5 +1,6 @@
 """action=export: a saved model as an ONNX file or a torch.export program, checked before it is put in place."""
 
+import inspect
 import io
 import json
 import logging
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relode.cli.actions.export_formats import as_tensors, write_onnx, write_program
+from relode.cli.actions.export_formats import Names, Tensors, as_tensors, write_onnx, write_program
 from relode.cli.actions.predict import check_output
 from relode.cli.config.reading import parse_settings
 from relode.cli.config.settings import Settings
@@ -22,6 +23,7 @@ from relode.cli.terminal import show_notes
 from relode.errors import InputError, RelodeError
 from relode.models.base import Model
 from relode.models.checkpoints import UNWRAPPED, read_model
+from relode.models.own import SelfTraining
 from relode.models.predictors import ImagePredictor, Predictor, TablePredictor
 from relode.models.relu import ReluNet
 from relode.ode.solvers import FixedStep
@@ -52,7 +54,7 @@ def export(settings: Settings) -> None:
     sources = [*(parse_settings(config).data.path or ()), *[run] * run.is_file()]
     check_output(output, [Path(source) for source in sources])
 
-    notes, probes = [], model.probes() if isinstance(model, SeriesStep) else (_probes(model),)
+    notes, probes = [], _all_probes(model)
     with torch.no_grad():
         expected = as_tensors(model(*probes))
     if write is write_onnx and isinstance(model, ImagePredictor) and probes[0].dtype == torch.float64:
@@ -64,9 +66,10 @@ def export(settings: Settings) -> None:
     )
     try:
         with _quiet():
-            examples = tuple(probe[:3].clone() for probe in probes)
-            content, loaded = write(model.requires_grad_(False), examples, json.dumps(description))
-            parts = (loaded(*(probe[rows] for probe in probes)) for rows in (slice(1), slice(1, None)))
+            examples = tuple(probe.clone() for probe in _rows(probes, slice(3)))
+            names = _names(model, len(probes), len(expected))
+            content, loaded = write(model.requires_grad_(False), examples, names, json.dumps(description))
+            parts = (loaded(*_rows(probes, rows)) for rows in (slice(1), slice(1, None)))
             found = [*map(torch.cat, zip(*parts, strict=True))]
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:160].rstrip(". ")
@@ -85,6 +88,12 @@ def export(settings: Settings) -> None:
     meaning, kind = "logits" if description.get("classes") else "values", str(dtype).removeprefix("torch.")
     if isinstance(model, SeriesStep):
         notes += model.usage(kind, shapes)
+    elif saved.kind == "lightning":
+        sizes = [
+            "a scalar" if not probe.ndim else shape for probe, shape in zip(probes, shapes, strict=False)
+        ]
+        inputs = " and ".join(f"{name}, {size}," for name, size in zip(names.inputs, sizes, strict=True))
+        notes.append(f"It maps {kind} inputs {inputs} to {' and '.join(shapes[len(probes) :])}.")
     else:
         notes.append(f"It maps {kind} inputs {shapes[0]} to {meaning} {shapes[1]}.")
     if isinstance(model, ReluNet):
@@ -96,15 +105,25 @@ def export(settings: Settings) -> None:
     print(f"The model is in {output}")
 
 
-def _exportable(model: Model) -> ReluNet | Predictor | SeriesStep:
+def _exportable(model: Model) -> Any:
     if isinstance(model, ReluNet):
         return model
     if isinstance(model, SeriesModel):
         _check_evaluations((step := SeriesStep(model)).evaluations)
         return step
+    if isinstance(model, SelfTraining) and model.network.example_input_array is not None:
+        if model.integrator:
+            model.integrator.backend = "torch"
+        return model.network
+    if isinstance(model, SelfTraining) and hasattr(model.network, "input_columns"):
+        raise InputError(
+            f"A {type(model.network).__name__} has no example_input_array, and so no graph to export. Use "
+            "action=predict, or relode.load in Python."
+        )
     if model.kind in UNWRAPPED:
         raise InputError(
-            "This model of your own takes batches, and has no known inputs. Export what relode.load returns."
+            "This model of your own takes batches, and has no known inputs. Export what relode.load returns, or give "
+            "a LightningModule an example_input_array."
         )
     if not isinstance(model, Predictor):
         raise InputError(
@@ -134,6 +153,34 @@ def _check_evaluations(count: int) -> None:
         )
 
 
+def _all_probes(model: Any) -> Tensors:
+    """A LightningModule's example is repeated up to a size that the exporter does not take for a constant."""
+    if isinstance(model, SeriesStep):
+        return model.probes()
+    if isinstance(model, ReluNet | Predictor):
+        return (_probes(model),)
+    examples, like = as_tensors(model.example_input_array), next(model.parameters())
+    if not all(isinstance(example, Tensor) for example in examples):
+        raise InputError("For action=export, example_input_array must be a tensor or a tuple of tensors.")
+    cast = [example.to(like) if example.is_floating_point() else example for example in examples]
+    return tuple(torch.cat([example] * 4) if example.ndim else example for example in cast)
+
+
+def _rows(probes: Tensors, rows: slice) -> Tensors:
+    """A scalar is the same for all."""
+    return tuple(probe[rows] if probe.ndim else probe for probe in probes)
+
+
+def _names(model: Any, inputs: int, outputs: int) -> Names:
+    """A LightningModule's inputs are called as the parameters of its `forward`."""
+    if isinstance(model, SeriesStep):
+        return Names(inputs=["state", "input", "dt"], outputs=["next_state", "output"])
+    results = ["output"] if outputs == 1 else [f"output{number + 1}" for number in range(outputs)]
+    if isinstance(model, ReluNet | Predictor):
+        return Names(inputs=["input"], outputs=results)
+    return Names(inputs=list(inspect.signature(model.forward).parameters)[:inputs], outputs=results)
+
+
 def _probes(model: ReluNet | Predictor) -> Tensor:
     """Inputs like the training data, and those that take another route: missing, unknown, or at an end."""
     generator, like = torch.Generator().manual_seed(0), next(model.parameters())
@@ -156,17 +203,21 @@ def _probes(model: ReluNet | Predictor) -> Tensor:
     return probes.masked_fill(torch.rand(probes.shape, generator=generator) < 0.1, math.nan)
 
 
-def _description(model: ReluNet | Predictor) -> dict[str, Any]:
+def _description(model: Any) -> dict[str, Any]:
     """What a user of the file must know, stored in it as JSON."""
-    names = ("interval", "inputs", "categories", "dates", "targets", "classes")
-    return {name: getattr(model, name) for name in names if getattr(model, name, None)}
+    names = ("interval", "inputs", "categories", "dates", "targets", "classes", "states", "controls")
+    known = {name: getattr(model, name, None) for name in names}
+    return {name: value for name, value in known.items() if isinstance(value, list | tuple | dict) and value}
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:
     """The largest in any output, as a share of that output's size. NaN if the file gave one."""
     if found.shape != expected.shape:
         return math.inf
-    misses, sizes = (values.abs().movedim(1, 0).flatten(1).amax(1) for values in (found - expected, expected))
+    misses, sizes = (
+        values.abs().reshape(*expected.shape[:2], -1).movedim(1, 0).flatten(1).amax(1)
+        for values in (found - expected, expected)
+    )
     return (misses / torch.where(sizes > 0, sizes, 1)).max().item()
 
 

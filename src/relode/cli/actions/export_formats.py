@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,19 +19,21 @@ Tensors = tuple[Tensor, ...]
 Written = tuple[bytes, Callable[..., Tensors]]
 
 
-def write_program(model: nn.Module, examples: Tensors, description: str) -> Written:
+class Names(NamedTuple):
+    inputs: list[str]
+    outputs: list[str]
+
+
+def write_program(model: nn.Module, examples: Tensors, names: Names, description: str) -> Written:
     program, file = _traced(model, examples), io.BytesIO()
     torch.export.save(program, file, extra_files={"relode.json": description})
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
     return file.getvalue(), lambda *inputs: as_tensors(loaded(*inputs))
 
 
-def write_onnx(model: nn.Module, examples: Tensors, description: str) -> Written:
+def write_onnx(model: nn.Module, examples: Tensors, names: Names, description: str) -> Written:
     import onnxruntime
 
-    names = (
-        (["state", "input", "dt"], ["next_state", "output"]) if len(examples) > 1 else (["input"], ["output"])
-    )
     proto = (
         _relu_graph(model, *examples)
         if isinstance(model, ReluNet)
@@ -43,7 +45,7 @@ def write_onnx(model: nn.Module, examples: Tensors, description: str) -> Written
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
     def run(*inputs: Tensor) -> Tensors:
-        feed = dict(zip(names[0], map(Tensor.numpy, inputs), strict=True))
+        feed = dict(zip(names.inputs, map(Tensor.numpy, inputs), strict=True))
         return tuple(map(torch.from_numpy, session.run(None, feed)))
 
     return content, run
@@ -54,7 +56,8 @@ def as_tensors(result: Tensor | Tensors) -> Tensors:
 
 
 def _traced(model: nn.Module, examples: Tensors) -> torch.export.ExportedProgram:
-    shapes = ({0: torch.export.Dim("batch", max=LARGEST_BATCH)},) * len(examples)
+    batch = torch.export.Dim("batch", max=LARGEST_BATCH)
+    shapes = tuple({0: batch} if example.ndim else None for example in examples)
     program = torch.export.export(model, examples, dynamic_shapes=shapes, strict=False)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the paths of this installation
@@ -101,7 +104,8 @@ def _translated(program: torch.export.ExportedProgram, inputs: list[str], output
         node.metadata_props.clear()
     proto = converted.model_proto
     for value in (*proto.graph.input, *proto.graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+        for axis in value.type.tensor_type.shape.dim[:1]:
+            axis.dim_param = "batch"
     return proto
 
 

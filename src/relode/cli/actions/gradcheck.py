@@ -134,7 +134,7 @@ def _test_module(settings: Settings, stored: Model | None) -> tuple[Finding, Fla
         )
         worst = worst._replace(modes=solved.modes)
     used = integrator_settings(setup.model.integrator) if setup.model.integrator else {}
-    return worst, used | setup.data_settings(), notes
+    return worst, used | setup.recipe.settings, notes
 
 
 def _test(flat: FlatLoss, precise: FlatLoss, settings: Settings, notes: list[str]) -> Finding:

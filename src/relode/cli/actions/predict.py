@@ -13,14 +13,14 @@ from relode.data.files import ReadOptions, Table, read_table
 from relode.errors import InputError
 from relode.folder import check_not_a_runs_file
 from relode.models.base import Model
-from relode.models.checkpoints import UNWRAPPED, read_model
+from relode.models.checkpoints import read_model
 
 
 def predict(settings: Settings) -> None:
     if settings.input is None or settings.output is None:
         raise InputError("action=predict needs input=FILE to read and output=FILE to write.")
     model, config = read_model(str(settings.run), settings.trust)
-    if model.kind in UNWRAPPED:
+    if model.kind == "module":
         raise InputError(
             "This model of your own takes batches, and has no columns to read. Use relode.load in Python."
         )

@@ -42,17 +42,11 @@ def train(settings: Settings, record: RunRecord) -> list[str]:
     return notes
 
 
-def _reads_users_data(settings: Settings) -> bool:
-    """Generated data follow from settings that cannot change, but their last bits differ between processors."""
-    data = settings.data
-    return bool(data.path) or data.kind == "custom" or ":" in (data.function or "")
-
-
 def _train_stages(settings: Settings, record: RunRecord, saved: dict[str, Any]) -> list[str]:
     folder, metrics = record.folder, record.metrics
     saved, notes = migrated(settings, saved)
     with closing(make_task(settings, saved.get("spec"))) as task:
-        if saved and _reads_users_data(settings) and saved.get("data_hash") != task.data_hash:
+        if saved and settings.data.is_the_users and saved.get("data_hash") != task.data_hash:
             raise InputError(
                 f"{task.what_changed(saved['spec'])} have changed since {LAST} was written. Restore them, or start "
                 "a new run."

@@ -15,11 +15,13 @@ from relode.cli.recording import RunRecord
 from relode.cli.tasks import device_of
 from relode.cli.training import make_logbook
 from relode.errors import InputError
+from relode.figures.style import save_figure
 from relode.folder import LAST, MODEL
 from relode.models.checkpoints import read_checkpoint, write_checkpoint
 from relode.optim.stage_run import DivergenceError
 from relode.training.internals import checkpoint_of
 from relode.training.logbook import Logbook
+from relode.training.loggers import log_image
 from relode.training.options import Rank
 from relode.training.plain.data import training_data_hash
 from relode.training.plain.fit import ModuleFit
@@ -39,7 +41,7 @@ def train_module(settings: Settings, record: RunRecord, saved: dict[str, Any]) -
             with ExitStack() as stack:
                 rank = None
                 if settings.trainer.ranks > 1:
-                    rank = stack.enter_context(joined_ranks(settings, setup.data_hash(), _help))
+                    rank = stack.enter_context(joined_ranks(settings, setup.recipe.data_hash, _help))
                     _agree(setup, (folder, saved))
                 stack.callback(lambda: metrics.update(steps=fit.trainer.global_step if fit.trainer else 0))
                 with record.signals.deferred():
@@ -56,10 +58,19 @@ def train_module(settings: Settings, record: RunRecord, saved: dict[str, Any]) -
         refined = fit.score(logbook)
         notes = logbook.add_results(metrics)
         metrics |= refined
-        added = {key: x for key, x in (costs | logbook.peaks | refined).items() if isinstance(x, float)}
+        summary = fit.summary()
+        if taken := [key for key in summary.metrics if key in metrics or key == "error"]:
+            raise InputError(
+                f"The run has a metric '{taken[0]}' already. Give it another name in run_summary."
+            )
+        metrics |= summary.metrics
+        images = {name: save_figure(folder, name, figure) for name, figure in summary.figures.items()}
+        added = costs | logbook.peaks | refined | summary.metrics
         for logger in logbook.loggers if not settings.trainer.fast_dev_run else []:
-            logger.log_metrics(added, fit.logged_step)
-    for name, columns in (setup.samples.tables() if setup.samples else {}).items():
+            logger.log_metrics({key: x for key, x in added.items() if isinstance(x, float)}, fit.logged_step)
+            for name, image in images.items():
+                log_image(logger, name, image, fit.logged_step)
+    for name, columns in (summary.tables | setup.recipe.tables).items():
         from relode.data.files import write_table
 
         write_table(folder / name, columns)
@@ -75,7 +86,7 @@ def assist(settings: Settings, signals: Signals) -> None:
     with own_torch_state(settings), signals.caught():
         share_machine(settings)
         setup = ModuleSetup(settings)
-        with joined_ranks(settings, setup.data_hash(), _help) as rank, signals.deferred():
+        with joined_ranks(settings, setup.recipe.data_hash, _help) as rank, signals.deferred():
             _train_beside(setup, rank, signals)
     print(f"Rank {rank.index} has ended its training. Rank 0 scores the model, and keeps the run.")
 
@@ -83,7 +94,7 @@ def assist(settings: Settings, signals: Signals) -> None:
 def _help(settings: Settings, rank: Rank, ready: Callable[[str], None]) -> None:
     """The work of a rank that the command has started."""
     setup = ModuleSetup(settings)
-    ready(setup.data_hash())
+    ready(setup.recipe.data_hash)
     join(rank, device_of(settings))
     _train_beside(setup, rank, Signals())
 
@@ -106,7 +117,7 @@ def _prepared(
     logbook = make_logbook(
         settings,
         folder,
-        used=lambda: fit.settings() | setup.data_settings(),
+        used=lambda: fit.settings() | setup.recipe.settings,
         spent=fit.meter.spent,
         saved=saved.get("logbook"),
         # Lightning logs a step under the number of those before it.
@@ -120,7 +131,8 @@ def _prepared(
         logbook=logbook,
         signals=signals,
         seed=settings.seed,
-        hash_data=lambda trainer: setup.data_hash() or training_data_hash(trainer),
+        hash_data=lambda trainer: setup.recipe.data_hash or training_data_hash(trainer),
+        compares_data=settings.data.is_the_users,
     )
     return fit, logbook, resuming
 
@@ -128,7 +140,7 @@ def _prepared(
 def _agree(setup: ModuleSetup, run: tuple[Path, dict[str, Any]] | None) -> tuple[Path, dict[str, Any]]:
     """All ranks must have rank 0's settings and data. They get its `run`: the folder, and what last.ckpt holds."""
     each: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(each, setup.settings.flat() | {"data.path": setup.data_hash()})
+    distributed.all_gather_object(each, setup.settings.flat() | {"data.path": setup.recipe.data_hash})
     for index, settings in enumerate(each):
         for key in sorted(settings.keys() | each[0].keys()):
             if settings.get(key) != each[0].get(key):

@@ -10,11 +10,23 @@ from relode.training.options import FIXED_IN_STAGES
 
 PICTURES = ("shapes", "images")
 TRAJECTORIES = ("cubic", "series")
-FILES = ("table", "series", "images")
+FILES = ("table", "series", "images", "control")
 POINTS = ("circle", "peaks", "swiss_roll")
+DENSITIES = ("gaussians", "roll", "checkerboard")
+CONTROL_PROBLEMS = ("control", "corridor", "pendulum")
+# The built-in models that are plain LightningModules: the data that each takes, and the keys of its field.
+MODULES = {
+    "flow": ((*DENSITIES, "table"), ("hidden", "activation")),
+    "policy": (CONTROL_PROBLEMS, ("hidden", "control", "nodes")),
+    "plan": (CONTROL_PROBLEMS, ("control", "nodes")),
+}
+# The model that these data bring, unless another is chosen.
+BROUGHT_MODELS = dict.fromkeys(DENSITIES, "flow") | dict.fromkeys(CONTROL_PROBLEMS, "policy")
 # The experiments that compare several models in one run: each one's class, and the models that it takes.
 STUDIES = {
     "adjoint_study": ("adjoint:AdjointStudy", ["resnet"]),
+    "flow_study": ("flows:FlowStudy", ["flow"]),
+    "straight_paths": ("resnets:StraightPaths", ["resnet"]),
     "controls": ("resnets:Controls", ["resnet"]),
     "multilevel": ("resnets:Multilevel", ["resnet"]),
     "propagation": ("resnets:Propagation", ["resnet"]),
@@ -33,9 +45,12 @@ def check_pairs(settings: Settings) -> None:
     if settings.action not in ("train", "gradcheck") or settings.run or settings.resume:
         return
     _check_data(settings)
-    if settings.model.kind != "custom":  # What a user's model takes depends on its class.
+    if settings.model.kind not in ("custom", *MODULES):  # What a user's model takes depends on its class.
         check_staged(settings)
-    if settings.model.kind == "resnet":
+    if settings.model.kind in MODULES:
+        _check_module(settings)
+        check_numerics(settings)
+    elif settings.model.kind == "resnet":
         _check_resnet(settings)
         check_numerics(settings)
     elif settings.model.kind == "custom":
@@ -68,6 +83,8 @@ def check_staged(settings: Settings) -> None:
     """For all models but a LightningModule that trains itself."""
     if settings.data.kind == "none":
         raise InputError("A run needs a data set. Choose one with data=OPTION.")
+    if model := BROUGHT_MODELS.get(settings.data.kind):
+        raise InputError(f"data={settings.data.kind} has nothing to predict. Use model={model}.")
     for key, (allowed, reason) in FIXED_IN_STAGES.items():
         if (value := getattr(settings.trainer, key)) not in (None, *allowed):
             raise InputError(
@@ -93,7 +110,7 @@ def _check_data(settings: Settings) -> None:
         raise InputError(
             f"data={data.kind} reads one path, not {len(data.path or ())}; only data=series takes several."
         )
-    if data.kind == "table" and not data.target:
+    if data.kind == "table" and not data.target and settings.model.kind != "flow":
         raise InputError("data=table needs the column to predict. Name it with data.target=COLUMN.")
     tasks = ("classification", "segmentation" if data.kind == "shapes" else "regression")
     if data.task not in (None, *tasks):
@@ -151,6 +168,8 @@ def _check_study(settings: Settings, study: str) -> None:
         raise InputError(f"The study {study} classifies data={' or '.join(POINTS)} with a ResNet.")
     if model not in models:
         raise InputError(f"The study {study} takes model={' or '.join(models)}, not model={model}.")
+    if study == "flow_study":
+        _check_flow_study(settings)
     if study != "adjoint_study":
         return
     refused = {f"data={data.kind}": (data.kind != "cubic", "It fits data=cubic.")}
@@ -172,7 +191,48 @@ def _check_study(settings: Settings, study: str) -> None:
         _refuse({choice: is_refused or None}, "the adjoint study", remedy)
 
 
+def _check_flow_study(settings: Settings) -> None:
+    unused = _within(settings, "trainer", "gradient_clip_val", "accumulate_grad_batches")
+    unused |= _within(settings, "optimizer", "scheduler")
+    _refuse(unused, "the flow study", "Its arms are trained side by side, and alike.")
+    if settings.action == "train" and (settings.solver.adaptive or settings.gradient.kind != "direct"):
+        raise InputError(
+            "In the flow study, solver and gradient are the direct arm's, which takes fixed steps."
+        )
+    if settings.trainer.ranks > 1:
+        raise InputError("The flow study times its arms, so it runs in one process.")
+
+
+def _check_module(settings: Settings) -> None:
+    kind, trainer, optimizer = settings.model.kind, settings.trainer, settings.optimizer.kind
+    subject, (data, field_keys) = f"model={kind}", MODULES[kind]
+    if settings.data.kind not in data:
+        raise InputError(f"{subject} takes data={' or '.join(data)}, not data={settings.data.kind}.")
+    if settings.field.kind != "mlp":
+        raise UnusedSettingError(
+            f"field={settings.field.kind} does not apply to {subject}. It has field=mlp.", "field"
+        )
+    unused = _within(settings, "field", *(key for key in options("field")["mlp"] if key not in field_keys))
+    _refuse(unused, subject, f"It takes {', '.join(f'field.{key}' for key in field_keys)}.")
+    if kind == "plan":
+        refuse_groups(settings, {"optimizer": "auto"}, subject, "Its candidates are improved by BFGS.")
+        unused = _within(settings, "data", "batch_size")
+        unused |= _within(settings, "trainer", "gradient_clip_val", "accumulate_grad_batches")
+        _refuse(unused, subject, "It has one start, and no batches.")
+    elif optimizer in SECOND_ORDER:
+        raise InputError(
+            f"optimizer={optimizer} cannot follow the random batches of {subject}. Use adam or sgd."
+        )
+    if kind == "flow":
+        unused = _within(settings, "data", "target", "task")
+        _refuse(unused, subject, "It learns the density of data.inputs, by default all columns of numbers.")
+    elif trainer.ranks > 1 or trainer.is_float32:
+        raise InputError(f"{subject} trains in one process and in float64, which an unstable plant needs.")
+
+
 def _check_own_model(settings: Settings) -> None:
+    if settings.data.kind in CONTROL_PROBLEMS:
+        raise InputError(f"data={settings.data.kind} holds no samples. Use model=policy or plan.")
     if settings.data.kind in TRAJECTORIES:
         raise InputError(
             f"data={settings.data.kind} fits an ODE, not a model from samples to predictions. Give your module as the "
@@ -226,11 +286,13 @@ def _check_resnet(settings: Settings) -> None:
         subject = "data=series: weights that change with time could not predict past the data"
         _refuse(timeless, subject, "Put what changes in data.inputs.")
     if data in TRAJECTORIES:
-        unused = _within(settings, "model", "levels", "start", "blocks", "skip")
+        unused = _within(settings, "model", "levels", "start", "blocks", "skip", "kinetic")
         _refuse(unused, f"data={data}", "It is for classification, regression and segmentation.")
         if field != "custom":
             unused = _within(settings, "field", "width", "horizon")
             _refuse(unused, f"data={data}", "The data fix the state and the time span.")
+    if settings.model.kinetic and settings.optimizer.kind == "gauss_newton":
+        raise InputError("optimizer=gauss_newton has no residuals for model.kinetic. Use lbfgs or adam.")
     if settings.model.blocks and settings.field.width and field != "custom":
         raise InputError("Give either model.blocks, the widths of all blocks, or field.width, not both.")
     if settings.field.control == "constant" and settings.field.nodes != 1:
@@ -254,7 +316,7 @@ def _check_classical(settings: Settings) -> None:
     unused = _within(settings, "field", "nodes", "horizon", "control") | _within(
         settings, "solver", "max_step"
     )
-    unused |= _within(settings, "model", "levels", "smoothness") | {
+    unused |= _within(settings, "model", "levels", "smoothness", "kinetic") | {
         "backend=fused": settings.backend == "fused" or None
     }
     _refuse(unused, subject, remedy)

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from relode.cli.config.groups import GROUPS, options, unknown_key
-from relode.cli.config.pairs import TRAJECTORIES, check_pairs
+from relode.cli.config.pairs import MODULES, TRAJECTORIES, check_pairs
 from relode.cli.config.settings import PLUGGABLE, READING, Settings, classes_in
 from relode.data.paths import absolute, matching
 from relode.errors import InputError, UnusedSettingError, suggest
@@ -46,6 +46,8 @@ def parse_settings(config: dict[str, Any], has_globs: bool = False) -> Settings:
         ]
     if settings.field.path:
         settings.field.path = absolute(settings.field.path)
+    if settings.data.fitted:
+        settings.data.fitted = absolute(settings.data.fitted)
     if settings.model.start:
         settings.model.start = absolute(settings.model.start)
     if settings.solver.kind == "auto" and settings.model.kind != "custom":
@@ -57,6 +59,10 @@ def parse_settings(config: dict[str, Any], has_globs: bool = False) -> Settings:
 
 
 def _usual_solver(settings: Settings) -> str:
+    if settings.model.kind == "flow":
+        return "rk4"
+    if settings.model.kind in MODULES:
+        return "rk4" if settings.solver.given("steps", "max_step") else "auto"
     if settings.field.kind == "equations":
         return "auto" if settings.solver.steps is None else "rk4"
     if settings.field.kind == "hamiltonian":

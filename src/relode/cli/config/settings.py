@@ -30,12 +30,18 @@ def _zone(name: str) -> str:
 
 class DataSettings(SampleOptions, RecordOptions, Pluggable):
     end: Positive | None = None
+    fitted: str | None = None
     header: bool | None = None
     decimal: str | None = None
     date_format: str | None = None
     sheet: Column | None = None
     encoding: str | None = None
     timezone: Annotated[str, AfterValidator(_zone)] | None = None
+
+    @property
+    def is_the_users(self) -> bool:
+        """Generated data follow from settings that cannot change, but their last bits differ between processors."""
+        return bool(self.path) or self.kind in ("custom", "none") or ":" in (self.function or "")
 
     def reading(self) -> dict[str, Any]:
         """The arguments of `ReadOptions`."""

@@ -5,7 +5,18 @@ from typing import Any
 from relode.cli.reporting.runs import Run, as_text
 
 # The data's keys that say what is fitted. The others, such as the inputs or the number of points, say how.
-TASK_KEYS = ("path", "sheet", "task", "target", "outputs", "function", "coefficients", "interval", "end")
+TASK_KEYS = (
+    "path",
+    "sheet",
+    "task",
+    "target",
+    "outputs",
+    "function",
+    "coefficients",
+    "interval",
+    "end",
+    "fitted",
+)
 # These models approximate a function of their own, which the listed keys shape.
 OWN_TARGETS = {"takagi": ("denominator",), "self_similar": ("source", "weights", "maps")}
 
@@ -46,6 +57,8 @@ def task_of(config: dict[str, Any]) -> dict[str, str]:
     task |= {"action": config.get("action") if config.get("action") != "train" else None}
     if (kind := str(model.get("kind"))) in OWN_TARGETS:
         task |= {"model": kind} | {f"model.{key}": model.get(key) for key in OWN_TARGETS[kind]}
+    elif kind == "flow":  # Its inputs are what it fits.
+        task["data.inputs"] = data.get("inputs")
     elif data.get("kind") == "function" and not data.get("coefficients"):
         task["data.function"] = data.get("function") or "square"
     return {key: as_text(value) for key, value in task.items() if value is not None}

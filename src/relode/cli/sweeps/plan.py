@@ -10,6 +10,7 @@ from typing import Any
 
 from relode.cli.commands import key_of
 from relode.cli.composing import Composer
+from relode.cli.config.pairs import MODULES
 from relode.cli.config.reading import read_settings
 from relode.cli.config.settings import Settings
 from relode.cli.own_model import lightning_hooks, settled
@@ -136,6 +137,8 @@ def _leaves_the_optimizer_open(overrides: Sequence[str], settings: Settings) -> 
     is_trained = settings.action == "train" and not settings.resume
     if not is_trained or settings.optimizer.kind != "auto" or typed not in ([], ["optimizer=auto"]):
         return False
+    if settings.model.kind == "plan":
+        return False
     hooks = lightning_hooks(settings) if settings.model.custom else set()
     return not hooks >= {"training_step", "configure_optimizers"}
 
@@ -152,7 +155,7 @@ def _shared_optimizer(jobs: list[Settings]) -> str | None:
 
 def _default_optimizer(settings: Settings) -> str | None:
     """It depends on the sizes of the data and the model, so the task is built, on the CPU of this machine."""
-    if settings.model.custom or settings.optimizer.lr:
+    if settings.model.kind in ("custom", *MODULES) or settings.optimizer.lr:
         return "adam"
     from relode.cli.tasks import make_task
 

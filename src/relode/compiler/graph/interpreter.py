@@ -1,7 +1,7 @@
 """A graph evaluated by PyTorch: for derivatives of higher order, and to check a recording."""
 
-from operator import itemgetter
 from collections.abc import Callable
+from operator import itemgetter
 
 import numpy as np
 import torch

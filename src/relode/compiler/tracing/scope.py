@@ -1,6 +1,5 @@
 """The Python state that a field's code can reach: attributes, classes, containers, closures and globals."""
 
-from relode.compiler.graph.interpreter import Interpreter
 import functools
 import operator
 import os
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from relode.compiler.graph.interpreter import Interpreter
 from relode.compiler.internals import registries
 from relode.compiler.tracing.bytecode import ANY_NAME, NEW_NAMES, read_code
 from relode.compiler.tracing.harmless import is_harmless

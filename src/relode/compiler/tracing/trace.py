@@ -1,6 +1,5 @@
 """The calls that a field makes to PyTorch, noted down as it really runs."""
 
-from relode.compiler.graph.interpreter import Interpreter
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from relode.compiler.graph.interpreter import Interpreter
 from relode.compiler.internals import SET_GRAD_ENABLED
 from relode.compiler.tracing.effects import Watch, place_of
 

@@ -1,10 +1,10 @@
 """Counting what one evaluation of a field is for PyTorch."""
 
-from relode.compiler.graph.module import evaluate_graph
 from typing import NamedTuple
 
 import torch
 
+from relode.compiler.graph.module import evaluate_graph
 from relode.compiler.tracing.flow import Flow
 from relode.compiler.tracing.trace import name_of
 

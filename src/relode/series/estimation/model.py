@@ -98,6 +98,27 @@ class EquationModel(Model):
         """The equations at the estimates, for `relode.solve`. `record` says whose, if records have their own."""
         return self._at_estimates(Equations(self.text), self._chosen(record))
 
+    def shared_values(self) -> dict[str, float]:
+        """The estimates of the unknowns, but for those that differ between records."""
+        unknowns, weights = (
+            parse(self.text).unknowns,
+            self._at_estimates(Equations(self.text), None).parameters(),
+        )
+        return {
+            name: weight.item()
+            for (name, unknown), weight in zip(unknowns.items(), weights, strict=False)
+            if not unknown.is_per_record or len(self.labels) == 1
+        }
+
+    def networks(self) -> list[list[list[float]]]:
+        """The weights and the scales of each."""
+        system, weights = parse(self.text), list(self._at_estimates(Equations(self.text), None).parameters())
+        sizes = [len(unit_scales(len(call.args))) for call, _ in system.nets]
+        scales = self.scales.split(sizes) if sizes else []
+        return [
+            [x.tolist(), y.tolist()] for x, y in zip(weights[len(system.unknowns) :], scales, strict=True)
+        ]
+
     def steady_state(self, u: Any = None, record: str | None = None) -> SteadyState:
         """The outputs at the rest under the constant inputs `u` that is nearest the training data, and its stability."""
         points = self._operating_points(self._chosen(record))

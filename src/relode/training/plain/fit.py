@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback, LightningDataModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, ProgressBar, Timer
 from pytorch_lightning.loggers import Logger
@@ -30,12 +31,20 @@ from relode.training.lightning import KeepSigterm, make_trainer, quietly, unwatc
 from relode.training.logbook import Logbook
 from relode.training.options import Rank, TrainerOptions
 from relode.training.plain.hooks import overriding, seeded_setup
-from relode.training.plain.optimizers import Optimizers
+from relode.training.plain.optimizers import Defaults, Optimizers
 from relode.training.plain.saving import ModuleCheckpointIO
-from relode.training.plain.watching import FiniteLoss, Meter, SharedStatistics, explaining_dtypes
+from relode.training.plain.summary import SUMMARY, Summary, sorted_summary
+from relode.training.plain.watching import (
+    FiniteLoss,
+    Meter,
+    SharedStatistics,
+    explaining_dtypes,
+    validated_state,
+)
 from relode.training.plain.weights import building_hooks, keeping_weights
 from relode.training.ranks import StartedDDP
 from relode.training.setups import Setups
+from relode.training.streams import seed_stream
 
 SAMPLER_SEED = "PL_GLOBAL_SEED"
 
@@ -50,11 +59,12 @@ class ModuleFit:
     training: TrainingOptions
     io: ModuleCheckpointIO
     callbacks: list[Callback]
+    defaults: Defaults
 
     def __post_init__(self) -> None:
         self.module, self.notes = self.model.network, list[str]()
         self.meter = Meter(self.model.integrator, self.options.log_every_n_steps)
-        self.optimizers = Optimizers(self.module, self.training.optimizer, self.options)
+        self.optimizers = Optimizers(self.module, self.training.optimizer, self.options, self.defaults)
         owners = (owner for owner in (self.data, self.module) if owner is not None)
         self.setups = [Setups(owner, seed=self.training.seed) for owner in owners]
         self.batch_norm = SharedStatistics(self.options, device=self.training.device)
@@ -133,7 +143,7 @@ class ModuleFit:
         logbook: Logbook,
     ) -> Metrics:
         """Validate the final weights and test them, into the `logbook`. Returns the test under a finer solver."""
-        is_validated = self.meter.validated_step == self.trainer.global_step
+        is_validated = self.meter.validated == validated_state(self.trainer)
         if self.trainer.world_size > 1:  # Each rank has seen only its share, and some samples twice.
             counts, is_validated = internals.counters(self.trainer), False
             with quietly():
@@ -165,6 +175,14 @@ class ModuleFit:
             floor=None,
         )
         return {key: value for key, value in found.items() if key not in scores}
+
+    def summary(self) -> Summary:
+        """What the module's `run_summary` gives, if it has one."""
+        if not hasattr(self.module, SUMMARY):
+            return Summary({}, {}, {})
+        seed_stream(self.training.seed, "summary")
+        with torch.no_grad():
+            return sorted_summary(getattr(self.module.to(self.training.device).eval(), SUMMARY)())
 
     def _has(self, part: str) -> bool:
         has_step = is_overridden("validation_step" if part == "val" else "test_step", self.module)

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.utilities.model_helpers import is_overridden
@@ -32,17 +32,26 @@ UNKNOWN_LENGTH = (
 )
 
 
+class Defaults(NamedTuple):
+    """Where the run's settings are null. Without `epochs`, the length follows the loader."""
+
+    epochs: int | None = None
+    lr: float = OWN_RATE
+
+
 class Optimizers(Callback):
     """Stands in for `configure_optimizers`, since the default length must be known before a scheduler is made.
 
     It gives the module's own optimisers, or else that of the `options`, whose cosine schedule it then follows.
     """
 
-    def __init__(self, module: LightningModule, options: OptimizerOptions, trainer: TrainerOptions) -> None:
-        self.options, self.limits = options, trainer
+    def __init__(
+        self, module: LightningModule, options: OptimizerOptions, trainer: TrainerOptions, defaults: Defaults
+    ) -> None:
+        self.options, self.limits, self.defaults = options, trainer, defaults
         self.own = module.configure_optimizers if is_overridden("configure_optimizers", module) else None
         self.kind = "adam" if options.kind == "auto" else options.kind
-        self.lr = options.lr or (1.0 if self.kind == "lbfgs" else OWN_RATE)
+        self.lr = options.lr or (1.0 if self.kind == "lbfgs" else defaults.lr)
         self.made: list[Optimizer] = []
         self.length: Flat = {}  # the default, if that applies
         self.notes: list[str] = []
@@ -87,7 +96,7 @@ class Optimizers(Callback):
 
     def _choose_length(self, trainer: Trainer) -> None:
         """The Trainer was made with `LEAST_EPOCHS`."""
-        least_steps = max(LEAST_STEPS, self.limits.min_steps or 0)
+        least_steps = max(0 if self.defaults.epochs else LEAST_STEPS, self.limits.min_steps or 0)
         if training_batches(trainer) == math.inf:
             set_max_steps(trainer, least_steps)
             set_max_epochs(trainer, least_steps)  # which ends it if the loader has run dry
@@ -97,7 +106,7 @@ class Optimizers(Callback):
                 "Set trainer.max_steps for another number."
             )
             return
-        epochs = max(LEAST_EPOCHS, self.limits.min_epochs or 0)
+        epochs = max(self.defaults.epochs or LEAST_EPOCHS, self.limits.min_epochs or 0)
         if (steps := trainer.estimated_stepping_batches) > 0:
             epochs = max(epochs, math.ceil(least_steps * LEAST_EPOCHS / steps))
         set_max_epochs(trainer, epochs)

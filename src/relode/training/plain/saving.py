@@ -78,10 +78,11 @@ class Resuming(Callback):
         signals: Signals,
         seed: int,
         hash_data: Callable[[Trainer], str],
+        compares_data: bool,
     ) -> None:
         self.path, self.io, self.logbook, self.signals, self.seed = path, io, logbook, signals, seed
         self.saved, self.hash_data, self.data_hash = io.saved, hash_data, io.saved.get("data_hash")
-        self.pace, self.has_trained = SavingPace(), False
+        self.compares_data, self.pace, self.has_trained = compares_data, SavingPace(), False
         self.schedules: list[str] = []
         self.at_the_cut: dict[str, Any] | None = None  # the checkpoint, if training ends within an epoch
 
@@ -95,7 +96,7 @@ class Resuming(Callback):
         internals.before_each_fetch(trainer, lambda: self._before_fetch(trainer))
         if not self.saved:
             return
-        if self.saved["data_hash"] != self.data_hash:
+        if self.compares_data and self.saved["data_hash"] != self.data_hash:
             raise InputError(
                 f"The data have changed since {LAST} was written. Restore them, or start a new run."
             )

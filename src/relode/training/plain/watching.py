@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from relode.errors import InputError, RelodeError, SolveError
 from relode.ode.integrator import Integrator
@@ -25,7 +26,7 @@ class Meter(Callback):
     def __init__(self, integrator: Integrator | None, log_gap: int | None) -> None:
         self.integrator, self.log_gap = integrator, log_gap
         self.seconds, self.forward, self.backward = 0.0, 0, 0
-        self.validated_step: int | None = None  # of the latest validation
+        self.validated: list[float] | None = None  # the `validated_state` of the latest validation
         self._began: float | None = None
         self._trainer: Any = None
 
@@ -38,7 +39,7 @@ class Meter(Callback):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("forward", "backward", "validated_step")}
+        state = {name: getattr(self, name) for name in ("forward", "backward", "validated")}
         return state | {
             "seconds": self.spent().seconds,
             "paths": dict(self.integrator.paths) if self.integrator else {},
@@ -46,7 +47,7 @@ class Meter(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.seconds, self.forward, self.backward = state["seconds"], state["forward"], state["backward"]
-        self.validated_step = state["validated_step"]
+        self.validated = state["validated"]
         if self.integrator:
             self.integrator.paths |= state["paths"]
 
@@ -62,7 +63,7 @@ class Meter(Callback):
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
-            self.validated_step = trainer.global_step
+            self.validated = validated_state(trainer)
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._before = self._counts()
@@ -81,6 +82,14 @@ class Meter(Callback):
         if self.integrator is None:
             return 0, 0
         return self.integrator.stats.forward_evaluations, self.integrator.stats.backward_evaluations
+
+
+def validated_state(trainer: Any) -> list[float]:
+    """The step, and a checksum of the weights, since a module may end its training on earlier ones."""
+    tensors = [
+        x for x in trainer.lightning_module.state_dict().values() if isinstance(x, Tensor) and not is_lazy(x)
+    ]
+    return [trainer.global_step, *(x.sum().abs().item() for x in tensors)]
 
 
 class FiniteLoss(Callback):

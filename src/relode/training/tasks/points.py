@@ -14,7 +14,7 @@ from relode.figures import flows
 from relode.figures.style import Figures
 from relode.keys import Flat
 from relode.models.predictors import TablePredictor
-from relode.models.resnet import Flow, ResNet
+from relode.models.resnet import OdeBlock, ResNet
 from relode.relu.checks import checked_interval
 from relode.relu.targets import evaluate
 from relode.relu.tents import UNIT
@@ -99,7 +99,7 @@ class PointsTask(SupervisedTask):
         before = torch.nn.Sequential(*layers)(model.scaled(self.tensor(points)))
         plane = [weight.detach().cpu().numpy() for weight in read_out.parameters()]
         figures["transformed"] = flows.transformed(last(before).cpu().numpy(), labels, classes, *plane)
-        if isinstance(last, Flow):
+        if isinstance(last, OdeBlock):
             some = np.linspace(0, len(points) - 1, 120).astype(int)
             figures["paths"] = flows.paths(last.path(before[some]).cpu().numpy(), labels[some], classes)
         return figures

@@ -6,7 +6,7 @@ from torch import Tensor
 from relode.figures import learning
 from relode.figures.diagnostics import stability_figure
 from relode.figures.style import Figures
-from relode.models.resnet import Flow, ResNet
+from relode.models.resnet import OdeBlock, ResNet
 from relode.ode.derivatives.stability import stability
 from relode.ode.fields.base import ControlledField
 from relode.ode.solvers import FixedStep
@@ -16,7 +16,7 @@ def inside(network: ResNet, inputs: Tensor) -> Figures:
     """The controls, and for fixed steps the stability along the paths of a few scaled `inputs`."""
     lift, flow, *_ = network.layers
     figures: Figures = {}
-    if not isinstance(flow, Flow):
+    if not isinstance(flow, OdeBlock):
         return figures
     if isinstance(field := flow.field, ControlledField) and field.control.nodes > 1:
         times = np.linspace(0, field.control.horizon, 513)

@@ -1,6 +1,7 @@
 """What classification, regression and segmentation share: their stages, scores and figures."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from relode.models.base import Model
 from relode.models.predictors import Predictor
 from relode.models.refinement import Metrics, refined
 from relode.models.resnet import ResNet, prolong
+from relode.ode.integrator import uncounted
 from relode.ode.solvers import FixedStep
 from relode.optim.criteria import CrossEntropy, SquaredError
 from relode.optim.fit import Fit
@@ -23,6 +25,7 @@ from relode.optim.stage import Stage, Stages
 from relode.training.ddp import check_independent
 from relode.training.scores import confusion, scores
 from relode.training.task import Predictions, Task, joined
+from relode.training.tasks.kinetic import KineticFit, mean_energy
 from relode.training.tasks.networks import EFFORT, FIRST_ORDER_EFFORT, Networks, Preset
 from relode.training.tasks.resnet_figures import inside
 
@@ -76,6 +79,7 @@ class SupervisedTask(Task):
 
     def settings(self) -> Flat:
         penalties = {"model.decay": self.decay, "model.smoothness": self.smoothness}
+        penalties |= {"model.kinetic": 0.0} if self.networks.is_ode else {}
         data = {"data.batch_size": self.batch_size or len(self.train[0])}
         return self.networks.settings(self.model) | penalties | data | self.data_settings
 
@@ -105,7 +109,9 @@ class SupervisedTask(Task):
         batch = model.scaled_batch(*(values[rows] for values in self.train))
         criterion = CrossEntropy() if model.classes else SquaredError()
         penalty, seed = self._penalty(model, decay), self.training.seed
-        return Fit(model.network, *batch, criterion, penalty, batch_size=self.batch_size, seed=seed)
+        kinetic = self.networks.options.kinetic
+        kind = partial(KineticFit, kinetic=kinetic) if kinetic else Fit
+        return kind(model.network, *batch, criterion, penalty, batch_size=self.batch_size, seed=seed)
 
     def restore(self, model: Model) -> None:
         assert isinstance(model, Predictor)
@@ -142,6 +148,9 @@ class SupervisedTask(Task):
             self._penalty(self.model, self.decay).value()
         )
         metrics: Metrics = {"train/loss": loss}
+        if kinetic := self.networks.options.kinetic:
+            energy = self.energy()
+            metrics |= {"train/loss": loss + kinetic * energy, "train/energy": energy}
         if self.model.is_own and self.model.integrator and self.model.integrator.backend_used:
             metrics["backend"] = self.model.integrator.backend_used
         for part, predictions in found.items():
@@ -165,6 +174,11 @@ class SupervisedTask(Task):
                     f"On the {shown} data the model is no better than always giving the same answer."
                 )
         return metrics
+
+    def energy(self) -> float:
+        """The mean of ½∫‖Y′‖² dt over the training samples."""
+        with uncounted(self.model.integrator):
+            return mean_energy(self.model.network, [self.model.scaled(x) for x, _ in self.scored("train")])
 
     def figures(self) -> Figures:
         model, (outputs, targets) = self.model, (values.cpu() for values in self.found[self.shown])

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /field: mlp
+model:
+  kind: plan
+  levels: null

@@ -1,0 +1,1 @@
+"""For each kind of LightningModule, what a run makes of its settings."""

@@ -1,0 +1,1 @@
+"""Optimal control of typed problems, as plain LightningModules."""

@@ -1,0 +1,1 @@
+"""Continuous normalising flows, as a plain LightningModule."""
