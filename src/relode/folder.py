@@ -25,7 +25,7 @@ RUN_FILES = (
     *(SWEEP, "multirun.yaml", "study.db", "optimization_results.yaml"),
 )
 FINISHED_COPY = "before_resuming"
-RUN_FOLDERS = ("figures", "tensorboard", "csv", "checkpoints", FINISHED_COPY)
+RUN_FOLDERS = ("figures", "tables", "tensorboard", "csv", "checkpoints", FINISHED_COPY)
 LARGEST_TEXT = 2**22  # bytes, hundreds of times what a config or the metrics take
 
 

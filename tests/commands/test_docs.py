@@ -20,7 +20,7 @@ BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE |
 # These install, serve or benchmark.
 UNRUN = ("scripts/", "pip ", "source ", "tensorboard ", "python scripts/", ".ci/")
 UNCAPPED = ("-h", "--help", "--cfg", "resume=", "trainer.max_steps=", "action=", "model=square", "model=poly")
-SLOW = ("sweeps", "experiments", "runs")  # other tests run commands like theirs
+SLOW = ("sweeps", "experiments", "runs", "flows", "control")  # other tests run commands like theirs
 
 
 def run_line(line):

@@ -12,6 +12,7 @@ SMALL = {
     "parabolas": [],
     "trained_by_start": ["model.depth=2", "trainer.max_steps=12"],
     "adjoint_study": ["trainer.max_steps=3", "data.points=4"],
+    "flow_study": ["trainer.max_steps=4", "data.points=300", "field.hidden=[8,8]"],
     "segmentation": ["trainer.max_steps=2", "data.points=8", "solver.steps=1"],
 }
 

@@ -10,6 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import relode
 from relode.data import generated
+from relode.data.options import SampleOptions
+from relode.training.tasks.points import points_set
 
 SMALL = ["data.points=60", "solver.steps=4", "field.nodes=2"]
 OWN_FIELD = """
@@ -166,3 +168,26 @@ def test_the_bands_of_peaks_are_equally_wide_and_equally_drawn():
     places = (generated.peaks_height(points) + 6.551) / (8.106 + 6.551) * 5
     assert np.bincount(labels).tolist() == [200] * 5
     assert (np.abs(places - labels - 0.5) < 0.502).all()
+
+
+@pytest.mark.parametrize("choice", ["solver=euler", "solver=dopri5 gradient=adjoint"])
+def test_the_kinetic_term_is_half_the_integral_of_the_squared_speed(run, undrawn, choice):
+    arguments = ["data.points=40", "field.nodes=1", "model.decay=0", "trainer.max_steps=0", *choice.split()]
+    plain, result = run(*arguments), run(*arguments, "model.kinetic=0.5")
+    model, points = (
+        relode.load(result.folder),
+        points_set(SampleOptions(kind="circle", points=40), 0).train.inputs,
+    )
+    lift, block, _ = model.network.layers
+
+    def slopes(t, state):
+        return (speed := block.field(t, state[0])), speed.square().sum(1) / 2
+
+    start = lift(model.scaled(torch.from_numpy(points))), torch.zeros(40).double()
+    energy = relode.solve(slopes, start, block.times, solver=model.integrator.solver)[1][-1].mean().item()
+    assert result.metrics["train/energy"] == pytest.approx(energy, rel=1e-3)
+    assert result.metrics["train/loss"] == pytest.approx(plain.metrics["train/loss"] + 0.5 * energy, rel=1e-3)
+    tested = run(*arguments, "model.kinetic=0.5", "action=gradcheck").metrics
+    assert tested["gradcheck/passed"] and tested["gradcheck/loss"] == pytest.approx(
+        result.metrics["train/loss"], rel=1e-3
+    )

@@ -241,3 +241,21 @@ def test_looking_at_a_second_call_leaves_no_trace(effect, capsys):
         results.append((states.tolist(), field.log, field.total.item(), drawn, capsys.readouterr().out))
         assert stats.backend == "torch"
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("gradient", ["direct", "adjoint"])
+def test_typed_equations_within_a_field_run_on_the_kernels(gradient):
+    equations, net = (
+        relode.Equations("x' = v * t; v' = u - k * sin(x) + net(v)\nk ~ 2"),
+        nn.Linear(2, 1).double(),
+    )
+    nn.init.normal_(equations.net1)
+
+    def found(backend, batch):
+        y0 = torch.linspace(-1, 1, 2 * batch).double().view(batch, 2)
+        options = {"solver": FixedStep("rk4", 8), "gradient": gradient, "backend": backend}
+        end = solve(lambda t, y: equations(t, y, net(y)) - y, y0, [0, 1], **options)[-1]
+        return end, torch.autograd.grad(end.square().sum(), [*equations.parameters(), *net.parameters()])
+
+    for batch in (5, 9, 1):
+        torch.testing.assert_close(found("fused", batch), found("torch", batch))

@@ -93,3 +93,13 @@ def test_two_gpus_match_one(device, there, run, weights):
 def test_a_gpu_that_is_absent_is_refused(refusal, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "no CUDA device" in refusal("trainer.accelerator=gpu")
+
+
+@pytest.mark.parametrize(
+    "choices", ["data=roll data.points=300", "data=pendulum", "data=pendulum model=plan"]
+)
+def test_a_flow_and_the_controllers_give_what_the_cpu_gives(choices, there, run):
+    arguments = [*choices.split(), "trainer.max_steps=2", "trainer.precision=64"]
+    gpu, cpu = run(*arguments, there).metrics, run(*arguments).metrics
+    key = "test/nll" if "test/nll" in cpu else "idle/test/cost"
+    assert gpu[key] == pytest.approx(cpu[key], rel=1e-3)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-MODULES = ("Ode", "Scheduled", "Adversaries", "Line", "Generated", "Regressor")
+MODULES = ("Ode", "Scheduled", "Adversaries", "Line", "Generated", "Regressor", "Summarising")
 OWN = {
     "model/mine.yaml": "_target_: mine.Net\noutputs: 2\n",
     "data/mine.yaml": "_target_: mine.Data\n",

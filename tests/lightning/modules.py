@@ -5,6 +5,7 @@ import signal
 
 import pytorch_lightning as pl
 import torch
+from matplotlib.figure import Figure
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -166,3 +167,32 @@ class Regressor(pl.LightningModule):
 
     def validation_step(self, batch, index):
         self.log("val/loss", self.training_step(batch, index))
+
+
+class Summarising(pl.LightningModule):
+    """Ends its training on other weights than it validated, and has all that a run can take of a module."""
+
+    input_columns = ("b", "a")
+
+    def __init__(self, extra=None):
+        super().__init__()
+        self.weight, self.extra = nn.Parameter(torch.zeros(())), extra or {}
+        self.example_input_array = torch.ones(1, 2)
+
+    def forward(self, rows):
+        return self.weight * rows[:, 0] - rows[:, 1]
+
+    def training_step(self, batch, index):
+        return (self.weight - 1).square()
+
+    def validation_step(self, batch, index):
+        self.log("val/weight", self.weight)
+
+    def on_train_end(self):
+        self.weight.data.fill_(7)
+
+    def predict_step(self, batch, index):
+        return {"value": self(batch)}
+
+    def run_summary(self):
+        return {"twice": 2 * self.weight, "drawn": Figure(), "listed": {"x": torch.arange(2)}} | self.extra

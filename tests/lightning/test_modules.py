@@ -189,3 +189,19 @@ def test_the_gradient_test_takes_a_saved_run(run):
 )
 def test_a_setting_that_would_be_ignored_is_refused(refusal, arguments, cause):
     assert cause in refusal(OWN, *arguments.split())
+
+
+def test_a_module_adds_to_its_run_and_is_predicted_and_exported(run, refusal, tmp_path):
+    arguments = ["--config-dir", "own", "model=summarising", "trainer.max_steps=2"]
+    result = run(*arguments)
+    assert (result.metrics["val/weight"], result.metrics["twice"]) == (7, 14)
+    assert (result.folder / "tables/listed.csv").read_text() == "x\n0\n1\n" and (
+        result.folder / "figures/drawn.png"
+    ).exists()
+    (tmp_path / "new.csv").write_text("a,b\n1,2\n3,4\n")
+    run("action=predict", f"run={result.folder}", "trust=true", "input=new.csv", "output=out.csv")
+    assert (tmp_path / "out.csv").read_text() == "a,b,value\n1.0,2.0,13.0\n3.0,4.0,25.0\n"
+    run("action=export", f"run={result.folder}", "trust=true", "output=out.pt2")
+    assert torch.export.load("out.pt2").module()(torch.ones(5, 2).double()).tolist() == [6] * 5
+    assert "already" in refusal(*arguments, "+model.extra.steps=1")
+    assert "gives a list" in refusal(*arguments, "+model.extra.odd=[1]")

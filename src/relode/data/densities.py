@@ -159,7 +159,7 @@ def _resolution(name: str, values: np.ndarray) -> float:
 def _check_independent(columns: list[str], rows: np.ndarray, resolution: np.ndarray) -> None:
     """The rows must not lie in a hyperplane, not even but for their rounding."""
     deviations = rows.std(0)
-    triangle = np.linalg.qr((rows - rows.mean(0)) / deviations / len(rows) ** 0.5, mode="r")
+    triangle = np.asarray(np.linalg.qr((rows - rows.mean(0)) / deviations / len(rows) ** 0.5, mode="r"))
     rounding = (resolution / deviations) ** 2 / 12
     for index in range(1, len(columns)):
         weights = np.linalg.solve(triangle[:index, :index], triangle[:index, index])

@@ -27,7 +27,7 @@ def density(
     views = _views(data)
     if len(columns) == 1:
         figure, (axes,) = panels()
-        grid = np.linspace(*views[0], 4 * GRID)
+        grid = np.linspace(views[0, 0], views[0, 1], 4 * GRID)
         axes.hist(data[:, 0], BINS, range=views[0], density=True, color="0.8", label="data")
         axes.plot(grid, np.exp(log_prob(grid[:, None])), color=colour(0), label="flow")
         axes.set(xlabel=plain(columns[0]), ylabel="density")
@@ -37,10 +37,10 @@ def density(
     for axes, pair in each:
         across, up = views[list(pair)]
         if len(columns) == 2:
-            grid = np.stack(np.meshgrid(np.linspace(*across, GRID), np.linspace(*up, GRID)), -1)
+            grid = np.stack(np.meshgrid(*(np.linspace(low, high, GRID) for low, high in (across, up))), -1)
             values = np.exp(log_prob(grid.reshape(-1, 2))).reshape(GRID, GRID)
         else:
-            values = np.histogram2d(*samples[:, pair].T, BINS, range=[across, up], density=True)[0].T
+            values = np.histogramdd(samples[:, pair], BINS, range=[across, up], density=True)[0].T
         image = axes.imshow(values, extent=(*across, *up), origin="lower", aspect="auto", vmin=0)
         figure.colorbar(image, ax=axes, label="density")
     figure.suptitle(
@@ -83,16 +83,12 @@ def paths(columns: Sequence[str], states: np.ndarray) -> Figure:
 
 
 def nll_by_seconds(curves: dict[str, list[list[float]]]) -> Figure:
-    figure, (axes,) = panels(size=(6.6, 4.2))
+    """The last curve has a panel of its own, since too few steps can make it many times worse."""
+    figure, (sound, coarse) = panels(1, 2, size=(5.2, 4.2))
     for index, (title, points) in enumerate(curves.items()):
-        axes.plot(
-            *np.reshape(points, (-1, 2)).T,
-            marker=MARKERS[index],
-            markersize=4,
-            color=colour(index),
-            label=title,
-        )
-    axes.set(xlabel="training time (s)", ylabel="validation NLL by a fine solver (nats)")
+        axes = coarse if index == len(curves) - 1 else sound
+        axes.plot(*np.reshape(points, (-1, 2)).T, marker=MARKERS[index], color=colour(index), label=title)
+        axes.set(xlabel="training time (s)", ylabel="validation NLL by a fine solver (nats)")
     legend(figure, 3)
     return figure
 
@@ -102,7 +98,19 @@ def by_steps(steps: Sequence[int], trials: dict[str, list[tuple[float, float]]])
     figure, (by_nll, by_error) = panels(1, 2, size=(5.2, 4.2))
     for index, (title, found) in enumerate(trials.items()):
         for axes, values in zip((by_nll, by_error), zip(*found, strict=True), strict=True):
-            axes.plot(steps, values, marker=MARKERS[index], color=colour(index), label=f"trained by {title}")
+            style = {
+                "marker": MARKERS[index],
+                "markersize": 5 + 3 * (index % 2),
+                "fillstyle": "none" if index % 2 else "full",
+            }
+            axes.plot(
+                steps,
+                values,
+                "--" if index % 2 else "-",
+                color=colour(index),
+                label=f"trained by {title}",
+                **style,
+            )
     by_nll.set(
         ylabel="apparent NLL (nats)",
         yscale="symlog" if np.ptp(by_nll.get_ylim()) > WIDEST_LINEAR else "linear",

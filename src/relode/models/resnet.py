@@ -59,7 +59,7 @@ class OdeBlock(nn.Module):
         solver, backward, times = (
             integrator.solver,
             integrator.adjoint_solver,
-            np.linspace(*self.times, PATH_TIMES),
+            np.linspace(0, self.times[1], PATH_TIMES),
         )
         if isinstance(solver, FixedStep):
             solver, times = FixedStep(solver.method), self.scheme(state).grid.points[:, 0]

@@ -68,7 +68,7 @@ def joined_by_row(parts: Sequence[Tensor]) -> Tensor:
     """For samples that take their own steps, and so must stay rows."""
     if any(part.shape[:1] != parts[0].shape[:1] or not part.ndim for part in parts):
         raise InputError("With per_sample, every part of the state must have the samples as its first axis.")
-    return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+    return torch.cat([part.reshape(len(part), math.prod(part.shape[1:])) for part in parts], 1)
 
 
 def parted_by_row(rows: Tensor, shapes: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:

@@ -18,6 +18,7 @@ from relode.models.base import Model
 from relode.models.refinement import Metrics
 from relode.models.resnet import ResNet
 from relode.ode.derivatives.sensitivity import Sensitivity
+from relode.ode.integrator import uncounted
 from relode.ode.solvers import FixedStep
 from relode.optim.objective import Batch, Objective
 from relode.optim.options import most_general
@@ -150,16 +151,16 @@ class StraightPaths(Comparison):
 
     changes: ClassVar = {"plain": {"model.kinetic": 0.0}, "kinetic": {}}
     shown = ("paths",)
-    # The steps that are needed are the fewest from which on the accuracy is within this of the best.
+    # The steps that are needed are the fewest whose accuracy is within this of the trained net's.
     tried_steps, most_lost = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), 0.01
 
     def score(self) -> Metrics:
         metrics = super().score()
         self.accuracies = {name: self._accuracies(arm) for name, arm in self.arms.items()}
         for name, arm in self.arms.items():
-            is_short = np.array(self.accuracies[name]) < max(self.accuracies[name]) - self.most_lost
-            if not is_short[-1]:
-                metrics[f"{name}/steps_needed"] = self.tried_steps[np.flatnonzero(np.r_[True, is_short])[-1]]
+            is_enough = np.array(self.accuracies[name]) >= self._accuracy(arm) - self.most_lost
+            if is_enough.any():
+                metrics[f"{name}/steps_needed"] = self.tried_steps[is_enough.argmax()]
             metrics |= {f"{name}/train/energy": arm.energy(), f"{name}/straightness": self._straightness(arm)}
         return metrics
 
@@ -167,13 +168,13 @@ class StraightPaths(Comparison):
         return super().figures() | {"steps": comparison.accuracy_by_steps(self.tried_steps, self.accuracies)}
 
     def _accuracies(self, arm: PointsTask) -> list[float]:
-        """On the validation points, by Euler's steps."""
-        assert arm.model.integrator is not None
-        (inputs, labels), found = arm.held_out["val"], []
-        for steps in self.tried_steps:
-            with arm.model.integrator.using(solver=FixedStep("euler", steps)):
-                found.append((arm.model.in_chunks(inputs).argmax(1) == labels).double().mean().item())
-        return found
+        return [self._accuracy(arm, solver=FixedStep("euler", steps)) for steps in self.tried_steps]
+
+    def _accuracy(self, arm: PointsTask, **changes: Any) -> float:
+        """On the validation points, with these changes to the integrator."""
+        inputs, labels = arm.held_out["val"]
+        with uncounted(arm.model.integrator, **changes):
+            return (arm.model.in_chunks(inputs).argmax(1) == labels).double().mean().item()
 
     @torch.no_grad()
     def _straightness(self, arm: PointsTask) -> float:

@@ -154,8 +154,9 @@ class Controller(LightningModule):
                     "Doing nothing has no finite cost: the plant then cannot be solved to the horizon."
                 )
                 break
-        if cost >= summary.get("idle/nominal/cost", math.inf):
-            summary["verdict"] = "From the central start, the controls are no better than doing nothing."
+        scores = {"nominal": cost, "test": self.trainer.callback_metrics.get("test/cost", math.inf)}
+        if all(score >= summary.get(f"idle/{name}/cost", math.inf) for name, score in scores.items()):
+            summary["verdict"] = "The controls are no better than doing nothing."
         if failed := self.trainer.callback_metrics.get("test/failed"):
             summary["warning"] = (
                 f"From {failed:.1%} of new starts the plant cannot be solved, so there is no test/cost."

@@ -15,8 +15,8 @@ from relode.training.control.search import PlanSearch, stage_at
 from relode.training.control.solving import with_cost
 
 CANDIDATES = 32
-# Past this share of the cost, the gap between training's solver and the fine one is worth a warning.
-MOST_SOLVER_GAP = 0.01
+# A plan is worth a warning if a change of its start by the first share raises its cost by the second.
+NUDGE, MOST_RISE = 1e-6, 0.01
 
 
 class ControlPlan(Controller):
@@ -81,7 +81,19 @@ class ControlPlan(Controller):
 
     def validation_step(self, batch: Tensor, index: int) -> None:
         if self.lowest.isfinite() and self.trainer.state.fn == "fit":
-            self.log("best/cost", self.lowest, prog_bar=True)
+            self.log("train/lowest_cost", self.lowest, prog_bar=True)
+
+    def run_summary(self) -> dict[str, Any]:
+        summary, start = super().run_summary(), self.central_start()
+        states = self.simulate(start)[0][:, 0, :-1]
+        nudges = NUDGE * states.abs().amax(0).diag()
+        cost, nudged = summary["nominal/cost"], self.costs(start + nudges).max().item()
+        if cost and nudged - cost > MOST_RISE * abs(cost):
+            summary["plan/warning"] = (
+                f"The plant is so unstable that a millionth more at the start raises the cost to {nudged:.4g}. No real "
+                "plant would follow this plan, and it may be far from the best. Use model=policy."
+            )
+        return summary
 
     def _keep_the_best(self) -> None:
         """Candidates are compared on the problem as it was typed, whatever their stage."""

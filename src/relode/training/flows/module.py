@@ -227,7 +227,7 @@ class NormalisingFlow(LightningModule):
         }
 
     def _moved(self, start: Tensor, times: list[float]) -> Tensor:
-        return self.integrator(self.velocity, start, times) if len(start) else start[None]
+        return self.integrator(self.velocity, start, times)
 
     def _in_chunks(self, compute: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
         return torch.cat([compute(chunk) for chunk in points.split(CHUNK)])

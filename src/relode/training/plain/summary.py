@@ -39,7 +39,7 @@ def sorted_summary(entries: object) -> Summary:
         elif isinstance(value, Figure):
             summary.figures[name] = value
         else:
-            summary.tables[f"{name}.csv"] = {key: _listed(column) for key, column in value.items()}
+            summary.tables[f"tables/{name}.csv"] = {key: _listed(column) for key, column in value.items()}
     return summary
 
 
