@@ -165,3 +165,30 @@ def test_the_corridor_and_the_pendulum_are_solved(run, monkeypatch):
     policy = relode.load(run("data=pendulum").folder)
     ends = policy.simulate(policy.new_starts(200, seed=5))[0][-1]
     assert (ends[:, 0].cos() < -0.95).double().mean() >= 0.95
+
+
+def test_a_plan_stays_where_its_roots_are_defined(run, typed):
+    text = """k' = -c; control c in [0, inf]; k(0) = 1; horizon = 1
+    half = 0.5; running_cost = -sqrt(c); final_cost = -k^half"""
+    metrics = run(*typed(text), "model=plan", "field.nodes=3", "trainer.max_steps=90").metrics
+    assert metrics["nominal/cost"] == pytest.approx(-(2**0.5), rel=1e-4)
+
+
+def test_a_short_pulse_is_not_stepped_over(run, typed):
+    text = """x' = u + (100 if 7.01 < t < 7.03 else 0); control u; x(0) = 0
+    horizon = 24; running_cost = u^2; final_cost = x^2"""
+    metrics = run(*typed(text), "model=plan", "field.nodes=3", "trainer.max_steps=45").metrics
+    assert (metrics["idle/nominal/cost"], metrics["nominal/cost"]) == pytest.approx((4, 4 / 25), rel=1e-4)
+
+
+def test_a_plan_has_pieces_for_each_period(run, typed):
+    text = "x'' = u - 100 * x; control u; x(0) = 1; x'(0) = 0; horizon = 10; final_cost = x^2"
+    assert len(relode.load(run(*typed(text), "model=plan", "trainer.max_steps=1").folder).table) == 129
+
+
+@pytest.mark.slow
+def test_a_stiff_plant_gets_an_implicit_solver(run, typed):
+    text = "x' = 1e6 * (y - x); y' = u; control u; x(0) = 1; y(0) = 1; horizon = 1; running_cost = x^2 + u^2"
+    result = run(*typed(text), "model=plan", "field.nodes=3", "model.levels=1", "trainer.max_steps=27")
+    assert result.metrics["nominal/cost"] == pytest.approx(np.tanh(1), rel=1e-3)
+    assert relode.load(result.folder).integrator.solver.method == "radau5"

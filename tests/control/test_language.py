@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from relode import InputError
 from relode.cli.config.groups import FOLDER
 from relode.equations.control import ControlProblem
-from relode.equations.plant import Plant, RelaxedPlant
+from relode.equations.plant import Plant
+from relode.equations.relaxed import RelaxedPlant
 from relode.training.control.bounds import Bounded
 
 TEXT = """x' = v

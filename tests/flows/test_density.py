@@ -147,3 +147,10 @@ def test_a_run_goes_on_to_the_same_weights(run):
     assert (
         run(f"resume={part.folder}", "trainer.max_steps=25").metrics["test/nll"] == whole.metrics["test/nll"]
     )
+
+
+@pytest.mark.slow
+def test_two_ranks_train_a_flow(run, saved, rng):
+    x, y = generated.roll(3000, rng).T
+    metrics = run(*saved(x=x, y=y), "trainer.devices=2", "trainer.max_steps=150").metrics
+    assert metrics["test/nll"] < metrics["gaussian/test/nll"] - 0.1

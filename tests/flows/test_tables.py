@@ -5,6 +5,9 @@ import pandas as pd
 import pytest
 
 import relode
+from relode.data.densities import density_set
+from relode.data.files import ReadOptions
+from relode.data.options import SampleOptions
 
 ROWS = 400
 COLUMNS = {
@@ -66,3 +69,20 @@ def test_in_a_sweep_each_data_set_brings_its_model(run):
         "TablePredictor",
         "NormalisingFlow",
     ]
+
+
+@pytest.mark.parametrize("columns", ["a", "ab"])
+def test_copies_of_a_row_share_their_part_but_rounded_rows_need_not(
+    saved, rng, columns, monkeypatch, tmp_path
+):
+    monkeypatch.chdir(tmp_path)
+
+    def parts_of_each_row(rows):
+        saved(**dict(zip(columns, rows.T, strict=True)))
+        points = density_set(
+            SampleOptions(kind="table", path="points.csv", test_fraction=0.2), ReadOptions(), 0
+        )
+        return pd.DataFrame(rows).assign(part=points.parts).groupby([*range(len(columns))]).part.nunique()
+
+    assert parts_of_each_row(np.tile(rng.normal(size=(100, len(columns))), (5, 1))).max() == 1
+    assert parts_of_each_row(rng.normal(0, 6, (2000, len(columns))).round()).max() == 3

@@ -107,8 +107,8 @@ def test_a_segmenter_reaches_onnx_in_float32(saved, exported):
 def test_a_file_that_disagrees_with_the_model_does_not_replace_the_old_one(
     saved, refusal, tmp_path, monkeypatch
 ):
-    def rounding(model, example, description):
-        content, loaded = export_formats.write_onnx(model, example, description)
+    def rounding(*arguments):
+        content, loaded = export_formats.write_onnx(*arguments)
         return content, lambda x: (loaded(x)[0].float(),)
 
     monkeypatch.setattr(export, "write_onnx", rounding)

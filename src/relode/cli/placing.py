@@ -24,7 +24,7 @@ def check_ranks(settings: Settings, is_swept: bool) -> None:
     obstacles = {
         f"action={settings.action}": settings.action != "train",
         f"study={settings.study}": settings.study is not None,
-        f"model={settings.model.kind}": settings.model.kind not in ("resnet", "custom"),
+        f"model={settings.model.kind}": settings.model.kind not in ("resnet", "flow", "custom"),
         f"data={settings.data.kind}": settings.data.kind in TRAJECTORIES,
     }
     for obstacle in (name for name, applies in obstacles.items() if applies):

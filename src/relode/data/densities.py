@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from relode import limits
 from relode.data import generated
@@ -26,6 +27,8 @@ ATOM_SHARE, ATOM_ROWS, ATOM_EXCESS = 0.02, 10, 10
 ROUNDING_SLACK, ROUND_OFF = 2.0, 1e-12
 # Rounding is worth a note from this share of a column's deviation on.
 NOTED_ROUNDING = 0.02
+# Repeated rows are copies unless, for half of so many, another row is within this many steps of rounding.
+MOST_COMPARED, NEIGHBOURING_STEPS = 200, 1.5
 REMEDY = "Name the other columns in data.inputs."
 
 
@@ -64,14 +67,28 @@ def _from_table(table: Table, data: SampleOptions, rng: np.random.Generator) -> 
             f"{table.where(int(is_whole.argmin()))}."
         )
     parts = np.full(len(table), "unused", dtype=object)
-    parts[is_whole] = _split(values[is_whole], data.test_fraction or 0, rng)
+    originals, original_of = _without_copies(values[is_whole])
+    if copies := is_whole.sum() - len(originals):
+        notes.append(
+            f"{copies} row(s) are copies of others. They share their part, so that none is tested on itself."
+        )
+    parts[is_whole] = _split(originals, data.test_fraction or 0, rng)[original_of]
     train, validation, test = (values[parts == part] for part in ("train", "val", "test"))
-    if len(train) < (least := max(LEAST_ROWS, LEAST_ROWS_PER_COLUMN * len(columns))):
+    if (count := len(np.unique(original_of[parts[is_whole] == "train"]))) < (
+        least := max(LEAST_ROWS, LEAST_ROWS_PER_COLUMN * len(columns))
+    ):
         raise InputError(
-            f"{table.path.name} leaves {len(train)} row(s) to train on, and the density of {len(columns)} "
+            f"{table.path.name} leaves {count} row(s) to train on, and the density of {len(columns)} "
             f"column(s) needs at least {least}. {' '.join(notes[-1:])}".strip()
         )
-    resolution = np.array([_resolution(name, column) for name, column in zip(columns, train.T, strict=True)])
+    resolution = np.array(
+        [_resolution(name, column) for name, column in zip(columns, originals.T, strict=True)]
+    )
+    for name, column in zip(columns, train.T, strict=True):
+        if not np.ptp(column):
+            raise InputError(
+                f"The column '{name}' is constant in the training rows, so it has no density. {REMEDY}"
+            )
     _check_independent(columns, train, resolution)
     if rounded := [
         f"'{name}' to {step:.3g}"
@@ -119,6 +136,22 @@ def _numbers_the_rows(table: Table, name: str) -> bool:
         ROW_NAMES.fullmatch(name) and (values % 1 == 0).all() and len(np.unique(values)) == len(values)
     )
     return bool(is_identifier) or is_row_names(table, name)
+
+
+def _without_copies(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that are no copies, and each row's place among those.
+
+    Rounding makes rows equal too, but then others lie one step away. Copies stand alone.
+    """
+    distinct, places, counts = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
+    if 1 < len(distinct) < len(rows):
+        steps = [np.diff(np.unique(column)).min(initial=np.inf) for column in distinct.T]
+        scaled = (distinct - distinct[0]) / steps
+        repeated = scaled[counts > 1]
+        distances = KDTree(scaled).query(repeated[:: -(-len(repeated) // MOST_COMPARED)], k=2, p=np.inf)[0]
+        if np.median(distances[:, 1]) > NEIGHBOURING_STEPS:
+            return distinct, places.reshape(-1)
+    return rows, np.arange(len(rows))
 
 
 def _split(rows: np.ndarray, test_fraction: float, rng: np.random.Generator) -> np.ndarray:

@@ -157,7 +157,9 @@ class System:
         if name in self.lines:
             is_mixed = (name in self.states) != ("'" in statement.text.partition("=")[0])
             remedy = f" Write a state's first value as {name}(0) = …." * is_mixed
-            raise statement.error(f"'{name}' is defined in line {self.lines[name].line} already.{remedy}")
+            first = self.lines[name]
+            place = f"line {first.line}" + (f" of {first.source}" if first.source != statement.source else "")
+            raise statement.error(f"'{name}' is defined in {place} already.{remedy}")
         self.lines[name] = statement
 
     def _read_start(self, name: str, code: str, expression: Expression) -> None:

@@ -199,8 +199,6 @@ def _check_flow_study(settings: Settings) -> None:
         raise InputError(
             "In the flow study, solver and gradient are the direct arm's, which takes fixed steps."
         )
-    if settings.trainer.ranks > 1:
-        raise InputError("The flow study times its arms, so it runs in one process.")
 
 
 def _check_module(settings: Settings) -> None:
@@ -226,8 +224,8 @@ def _check_module(settings: Settings) -> None:
     if kind == "flow":
         unused = _within(settings, "data", "target", "task")
         _refuse(unused, subject, "It learns the density of data.inputs, by default all columns of numbers.")
-    elif trainer.ranks > 1 or trainer.is_float32:
-        raise InputError(f"{subject} trains in one process and in float64, which an unstable plant needs.")
+    elif trainer.is_float32:
+        raise InputError(f"{subject} trains in float64, which an unstable plant needs.")
 
 
 def _check_own_model(settings: Settings) -> None:

@@ -11,7 +11,7 @@ from relode.options import Options, invalid, listed
 # Unless a metric is named, the first of these that any run has picks the best. No held-out test score does:
 # test/max_error is reached only by the hand-set nets, whose error is measured over their whole interval.
 DECISIVE = (
-    *("val/accuracy", "val/iou", "val/rmse", "val/loss", "val_loss", "val/nll", "val/cost", "nominal/cost"),
+    *("val/accuracy", "val/iou", "val/rmse", "val/loss", "val_loss", "val/nll", "nominal/cost"),
     *("gradcheck/relative_error", "aic", "train/loss", "train_loss", "test/max_error"),
 )
 # Unless columns are named, the table shows beside it the first of each of these lists that any run has.

@@ -1,7 +1,6 @@
 """What a plan and a policy share: the problem, the fine simulation of the closed loop, and the scores."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,8 @@ from relode.figures import control as drawing
 from relode.ode.controls import Control
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import Adaptive
-from relode.training.control.search import Grid
 from relode.training.control.solving import surviving, with_cost
+from relode.training.control.timetable import Timetable, merged
 
 STEPS_PER_EPOCH = 100  # between two validations
 VALIDATION_STARTS, TEST_STARTS, DRAWN_STARTS = 64, 1000, 24
@@ -28,10 +27,13 @@ VALIDATION_SEED, TEST_SEED = 1, 2
 # Of the fine solver. Its absolute tolerance follows the size of the starts, if that is under 1.
 RTOL, ATOL = 1e-9, 1e-11
 ROWS = 201  # of a simulation. They also keep the fine solver from stepping over a narrow obstacle.
+SAME_COST = 1e-6  # the share within which two solves of one path may differ
+TAILS = (
+    "Starts are normal, so a few lie three deviations off: is that still a state that the plant can be in?"
+)
 
 # The states (times, n, states + 1) and the controls (times, n, controls) from some starts.
 Paths = tuple[Tensor, Tensor]
-Simulator = Callable[[Tensor], Paths]
 
 
 class Controller(LightningModule):
@@ -48,8 +50,11 @@ class Controller(LightningModule):
         self.states, self.controls = list(self.problem.states), list(self.problem.controls)
         self.plant, self.horizon = Plant(self.problem), self.problem.horizon
         limits.check_count("field.nodes times the controls", nodes * len(self.controls), limits.PLAN_VALUES)
-        self.grid = Grid(Control(control, nodes, self.horizon))
-        self.times = np.linspace(0, self.horizon, ROWS)
+        self.timetable = Timetable(Control(control, nodes, self.horizon), self.plant.switch_times)
+        # The fine solver stops at all `times`, of which a simulation shows the `rows`.
+        shown = np.linspace(0, self.horizon, ROWS)
+        self.times = merged(self.timetable.times, shown)
+        self.rows = np.abs(shown[:, None] - self.times).argmin(1)
         size = self.problem.starts(torch.ones(1, len(self.states))).abs().max().item()
         self.fine_solver = Adaptive(rtol=RTOL, atol=ATOL * min(size or 1.0, 1.0), per_sample=True)
 
@@ -58,12 +63,11 @@ class Controller(LightningModule):
         raise NotImplementedError
 
     def follow(self, plans: Tensor, starts: Tensor) -> Paths:
-        """Under `plans` (the grid's times, n or 1, controls), by the fine solver, at the grid's times."""
-        inputs = plans.expand(-1, len(starts), -1)
+        """The same under `plans` (the timetable's times, n or 1, controls)."""
+        controls, hold = self.timetable.at(plans, self.times).expand(-1, len(starts), -1), self.timetable.hold
         with self.finely():
-            return self.integrator(
-                self.plant, with_cost(starts), self.grid.times, inputs=inputs, hold=self.grid.hold
-            ), inputs
+            states = self.integrator(self.plant, with_cost(starts), self.times, inputs=controls, hold=hold)
+        return states, controls
 
     def finely(self) -> Any:
         method = "radau5" if self.integrator.solver.method == "radau5" else "dopri5"
@@ -71,13 +75,13 @@ class Controller(LightningModule):
         return self.integrator.using(solver=solver, gradient="direct")
 
     @torch.no_grad()
-    def costs(self, starts: Tensor, simulate: Simulator | None = None) -> Tensor:
-        """From each start, by default under this controller. Where the plant cannot be solved it is infinite."""
-        return surviving(lambda rows: self._cost_of(*(simulate or self.simulate)(starts[rows])), len(starts))
+    def costs(self, starts: Tensor) -> Tensor:
+        """From each start. Where the plant cannot be solved it is infinite."""
+        return surviving(lambda rows: self._cost_of(*self.simulate(starts[rows])), len(starts))
 
     @torch.no_grad()
     def plan_costs(self, plans: Tensor) -> Tensor:
-        """Of each of the `plans` (the grid's times, n, controls), from the central start."""
+        """Of each of the `plans` (the timetable's times, n, controls), from the central start."""
         starts = self.central_start().expand(plans.shape[1], -1)
         return surviving(lambda rows: self._cost_of(*self.follow(plans[:, rows], starts[rows])), len(starts))
 
@@ -115,14 +119,17 @@ class Controller(LightningModule):
             raise InputError(f"Start {row + 1} has no value for {self.states[column]}.")
         limits.check_count("The number of starts", len(batch), limits.POINTS // ROWS)
         try:
-            states, controls = self.simulate(batch)
+            states, controls = (values[self.rows] for values in self.simulate(batch))
         except SolveError as error:
             first = int(self.costs(batch).isinf().double().argmax())
             raise SolveError(
                 f"Start {first + 1} cannot be simulated. {error}", error.reason, error.time
             ) from None
         spent = torch.cat([states[:-1, :, -1], self._cost_of(states, controls)[None]])
-        numbers, times = torch.arange(1, len(batch) + 1).expand(ROWS, -1), batch.new_tensor(self.times)
+        numbers, times = (
+            torch.arange(1, len(batch) + 1).expand(ROWS, -1),
+            batch.new_tensor(self.times[self.rows]),
+        )
         named = dict(
             zip(
                 (*self.states, *self.controls),
@@ -143,23 +150,15 @@ class Controller(LightningModule):
         try:
             nominal = self.predict_step(centre, 0)
         except SolveError as error:
-            raise SolveError(f"No controls were found that keep the plant solvable. {error}") from None
+            raise SolveError(
+                f"Under the best controls that were found, the plant cannot be solved. {error}"
+            ) from None
         cost = self.costs(centre).item()
         summary: dict[str, Any] = {"nominal/cost": cost, "nominal": dict(list(nominal.items())[1:])}
-        for name, some in (("nominal", centre), ("test", starts)):
-            if math.isfinite(idle := self.idle_cost(some)):
-                summary[f"idle/{name}/cost"] = idle
-            else:
-                summary["idle/verdict"] = (
-                    "Doing nothing has no finite cost: the plant then cannot be solved to the horizon."
-                )
-                break
-        scores = {"nominal": cost, "test": self.trainer.callback_metrics.get("test/cost", math.inf)}
-        if all(score >= summary.get(f"idle/{name}/cost", math.inf) for name, score in scores.items()):
-            summary["verdict"] = "The controls are no better than doing nothing."
+        summary |= self._beside_doing_nothing(cost, centre, starts)
         if failed := self.trainer.callback_metrics.get("test/failed"):
             summary["warning"] = (
-                f"From {failed:.1%} of new starts the plant cannot be solved, so there is no test/cost."
+                f"From {failed:.1%} of new starts the plant cannot be solved, so there is no test/cost. {TAILS}"
             )
         drawn = starts[:DRAWN_STARTS]
         states, controls = self.simulate(torch.cat([centre, drawn[self.costs(drawn).isfinite()]]))
@@ -169,8 +168,23 @@ class Controller(LightningModule):
         summary["signals"] = drawing.over_time(signals, self.problem.low, self.problem.high)
         return summary | ({"paths": drawing.in_the_plane(signals)} if len(self.states) > 1 else {})
 
+    def _beside_doing_nothing(self, cost: float, centre: Tensor, starts: Tensor) -> dict[str, Any]:
+        if not math.isfinite(idle := self.idle_cost(centre)):
+            return {
+                "idle/verdict": "Doing nothing has no finite cost: the plant then cannot be solved to the horizon."
+            }
+        found: dict[str, Any] = {"idle/nominal/cost": idle}
+        if math.isfinite(scattered := self.idle_cost(starts)):
+            found["idle/test/cost"] = scattered
+        else:
+            found["idle/verdict"] = f"From some new starts, doing nothing has no finite cost. {TAILS}"
+        tested = self.trainer.callback_metrics.get("test/cost", math.inf)
+        if not (_is_lower(cost, idle) or _is_lower(tested, scattered)):
+            found["verdict"] = "The controls are no better than doing nothing."
+        return found
+
     def idle_cost(self, starts: Tensor) -> float:
-        idle = starts.new_tensor(self.problem.idle).expand(len(self.grid.times), 1, -1)
+        idle = starts.new_tensor(self.problem.idle).expand(len(self.timetable.times), 1, -1)
         try:
             return self._cost_of(*self.follow(idle, starts)).mean().item()
         except SolveError:
@@ -188,6 +202,10 @@ class Controller(LightningModule):
                 f"{tuple(time.shape)} and {tuple(states.shape)}."
             )
         return time.reshape(()), states
+
+
+def _is_lower(cost: float, other: float) -> bool:
+    return cost < other and not math.isclose(cost, other, rel_tol=SAME_COST)
 
 
 def _free(name: str, taken: dict[str, Tensor]) -> str:

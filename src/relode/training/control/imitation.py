@@ -28,10 +28,13 @@ def take_sizes(feedback: Feedback, regulators: Regulators, deviations: Tensor) -
 
 
 @torch.no_grad()
-def imitate(feedback: Feedback, regulators: Regulators, steps: int) -> None:
-    """The linear gain gets all that it can explain, since it alone acts far from the paths. The network gets the rest."""
+def imitate(feedback: Feedback, regulators: Regulators, clock: Tensor, steps: int) -> None:
+    """The linear gain gets all that it can explain, since it alone acts far from the paths. The network gets the rest.
+
+    `clock` has the regulators' times.
+    """
     bounded = feedback.bounded
-    times, states, wanted = _samples(feedback, regulators, LINEAR_SAMPLES)
+    times, states, wanted = _samples(feedback, regulators, clock, LINEAR_SAMPLES)
     fitted = torch.linalg.lstsq(
         feedback.features(times, states).cpu(), bounded.values_of(wanted).cpu(), driver="gelsd"
     )
@@ -41,7 +44,7 @@ def imitate(feedback: Feedback, regulators: Regulators, steps: int) -> None:
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
-        times, states, wanted = _samples(feedback, regulators, BATCH_SIZE)
+        times, states, wanted = _samples(feedback, regulators, clock, BATCH_SIZE)
         with torch.enable_grad():
             found = feedback(times, states)
             nn.functional.huber_loss(
@@ -52,7 +55,9 @@ def imitate(feedback: Feedback, regulators: Regulators, steps: int) -> None:
         feedback.zero_grad()
 
 
-def _samples(feedback: Feedback, regulators: Regulators, count: int) -> tuple[Tensor, Tensor, Tensor]:
+def _samples(
+    feedback: Feedback, regulators: Regulators, clock: Tensor, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """Times, states beside the paths, and the regulators' controls there. The first path is the central one."""
     times, paths = regulators.states.shape[:2]
     row, path = torch.randint(times, (count,)), torch.randint(paths, (count,))
@@ -61,4 +66,4 @@ def _samples(feedback: Feedback, regulators: Regulators, count: int) -> tuple[Te
     offsets = OFFSET * feedback.scale * torch.randn_like(states) * torch.rand_like(states[:, :1])
     controls = regulators.controls[row, path] + (regulators.gains[row, path] @ offsets[..., None])[..., 0]
     bounded = controls.clamp(feedback.bounded.low, feedback.bounded.high)
-    return row[:, None].to(states) * feedback.horizon / (times - 1), states + offsets, bounded
+    return clock[row, None], states + offsets, bounded

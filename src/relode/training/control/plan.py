@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from relode.equations.control import Fitted
@@ -12,7 +10,6 @@ from relode.ode.integrator import Integrator
 from relode.optim.bfgs import SideBySideBFGS
 from relode.training.control.controller import Controller, Paths
 from relode.training.control.search import PlanSearch, stage_at
-from relode.training.control.solving import with_cost
 
 CANDIDATES = 32
 # A plan is worth a warning if a change of its start by the first share raises its cost by the second.
@@ -20,7 +17,7 @@ NUDGE, MOST_RISE = 1e-6, 0.01
 
 
 class ControlPlan(Controller):
-    """`table` has the best plan's controls at the grid's times, and `lowest` its cost."""
+    """`table` has the best plan's controls at the timetable's times, and `lowest` its cost."""
 
     table: Tensor
     lowest: Tensor
@@ -31,26 +28,19 @@ class ControlPlan(Controller):
         super().__init__(integrator, text=text, fitted=fitted, control=control, nodes=nodes)
         self.automatic_optimization = False
         starts = self.central_start().expand(CANDIDATES, -1)
-        self.search = PlanSearch(self.problem, self.grid.control, levels=levels, starts=starts)
-        self.register_buffer("table", starts.new_tensor(self.problem.idle).repeat(len(self.grid.times), 1))
+        self.search = PlanSearch(self.problem, self.timetable, levels=levels, starts=starts)
+        self.register_buffer(
+            "table", starts.new_tensor(self.problem.idle).repeat(len(self.timetable.times), 1)
+        )
         self.register_buffer("lowest", starts.new_tensor(math.inf))
 
     def forward(self, t: Any, states: Any) -> Tensor:
         """The same controls (batch, controls) whatever the states are. Outside the horizon, those of its ends."""
         time, states = self.checked(t, states)
-        return self._at(time[None]).to(states).expand(len(states), -1).clone()
+        return self.timetable.at(self.table, time[None].numpy(force=True)).expand(len(states), -1).clone()
 
     def simulate(self, starts: Tensor) -> Paths:
-        """The steps end at the plan's nodes too."""
-        grid = self.grid.times
-        is_apart = np.abs(self.times[:, None] - grid).min(1) > 1e-9 * self.horizon
-        times = np.union1d(grid, self.times[is_apart])
-        rows, controls = np.abs(self.times[:, None] - times).argmin(1), self._at(starts.new_tensor(times))
-        with self.finely():
-            states = self.integrator(
-                self.plant, with_cost(starts), times, inputs=controls, hold=self.grid.hold
-            )
-        return states[rows], controls[rows, None].expand(-1, len(starts), -1)
+        return self.follow(self.table[:, None], starts)
 
     def configure_optimizers(self) -> SideBySideBFGS:
         return SideBySideBFGS(self.search.values)
@@ -109,15 +99,3 @@ class ControlPlan(Controller):
 
     def _stage(self) -> int:
         return stage_at(self.global_step, int(self.trainer.estimated_stepping_batches))
-
-    def _at(self, times: Tensor) -> Tensor:
-        pieces = len(self.table) - 1
-        place = (times / self.horizon).clamp(0, 1) * pieces
-        piece = (
-            (place + 1e-9).floor().clamp(max=pieces - 1)
-        )  # A time on a node belongs to the piece after it.
-        before, after = self.table[piece.long()], self.table[piece.long() + 1]
-        if self.grid.hold == "zoh":
-            return before
-        between = before.lerp(after, (place - piece).clamp(0, 1)[:, None])
-        return between.clamp(torch.minimum(before, after), torch.maximum(before, after))

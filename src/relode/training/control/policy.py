@@ -13,11 +13,10 @@ import numpy as np
 import torch
 from pytorch_lightning import Callback
 from torch import Tensor
-from torch.nn.functional import interpolate
 from torch.quasirandom import SobolEngine
 
 from relode.equations.control import Fitted
-from relode.equations.plant import RelaxedPlant
+from relode.equations.relaxed import RelaxedPlant
 from relode.errors import SolveError
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import Adaptive
@@ -28,12 +27,14 @@ from relode.training.control.plan import CANDIDATES
 from relode.training.control.regulators import Regulators, RegulatorSearch
 from relode.training.control.search import PlanSearch
 from relode.training.control.solving import surviving, with_cost
+from relode.training.control.timetable import merged
 from relode.training.plain.best import KeepBest
 
 # The preparation: the steps of the plans' search, of the regulators and of the imitation. A run of fewer steps than
 # `FULL_STEPS` gets that share of each.
 SEARCH_STEPS, REGULATOR_STEPS, IMITATION_STEPS, FULL_STEPS = 360, 16, 1500, 500
-SCATTERED_STARTS, REGULATOR_TIMES = 47, 65
+SCATTERED_STARTS = 47
+LEAST_PIECES, MOST_PIECES = 64, 256  # of the regulators, which otherwise have the plan's
 COVERED = 2.2  # deviations to each side, within which the regulators' starts lie
 SEARCH_SOLVER = Adaptive(rtol=1e-5, atol=1e-9, per_sample=True)
 FIRST_BLUR, LAST_BLUR = 0.01, 0.001
@@ -94,7 +95,8 @@ class ControlPolicy(Controller):
         def field(t: Tensor, scaled: Tensor) -> Tensor:
             return plant(t, *arguments(t, scaled)) / units
 
-        end = self.integrator(field, (with_cost(starts) - origin) / units, [0.0, self.horizon])[-1]
+        times = merged(np.array([0.0, self.horizon]), self.plant.switch_times)
+        end = self.integrator(field, (with_cost(starts) - origin) / units, times)[-1]
         return plant.cost(*arguments(end.new_tensor(self.horizon), end))
 
     def on_train_start(self) -> None:
@@ -159,36 +161,34 @@ class ControlPolicy(Controller):
         method = "radau5" if self.integrator.solver.method == "radau5" else SEARCH_SOLVER.method
         integrator = Integrator(replace(SEARCH_SOLVER, method=method), backend=self.integrator.backend)
         centres = self.central_start().expand(CANDIDATES, -1)
-        search = PlanSearch(self.problem, self.grid.control, levels=self.levels, starts=centres).to(
-            self.device
-        )
+        search = PlanSearch(self.problem, self.timetable, levels=self.levels, starts=centres).to(self.device)
         plans = search.run(integrator, math.ceil(effort * SEARCH_STEPS))
         self.plan_cost.fill_(min(self.plan_costs(plans).min().item(), self.idle_cost(centres[:1])))
         self.relaxed.load_state_dict(search.plant.state_dict())
         self.feedback.bounded.load_state_dict(search.bounded.state_dict())
 
         paths = torch.cat([search.paths(integrator, plans)[..., :-1], plans], -1)
-        regulators = self._regulators(integrator, paths, math.ceil(effort * REGULATOR_STEPS))
+        pieces = min(max(self.timetable.control.pieces, LEAST_PIECES), MOST_PIECES)
+        times = merged(np.linspace(0, self.horizon, pieces + 1), self.plant.switch_times)
+        regulators = self._regulators(integrator, paths, times, math.ceil(effort * REGULATOR_STEPS))
         if len(regulators.costs):  # Otherwise training's first step says why no start can be solved.
             self.typical_cost.fill_(regulators.costs.abs().median().item() or 1.0)
             take_sizes(self.feedback, regulators, centres.new_tensor(self.problem.deviations))
-            imitate(self.feedback, regulators, math.ceil(effort * IMITATION_STEPS))
+            imitate(self.feedback, regulators, centres.new_tensor(times), math.ceil(effort * IMITATION_STEPS))
 
-    def _regulators(self, integrator: Integrator, paths: Tensor, steps: int) -> Regulators:
+    def _regulators(self, integrator: Integrator, paths: Tensor, times: np.ndarray, steps: int) -> Regulators:
         """The best that any of the plans' `paths` of states and controls leads to, carried to scattered starts."""
         starts = self._evenly_scattered(SCATTERED_STARTS if any(self.problem.deviations) else 1)
         search = RegulatorSearch(
             plant=self.relaxed,
             relaxed=starts.new_tensor([1.0, 0.0, FIRST_BLUR]),
             bounded=self.feedback.bounded,
-            times=np.linspace(0, self.horizon, REGULATOR_TIMES),
+            times=times,
             integrator=integrator,
         )
-        paths = interpolate(
-            paths.permute(1, 2, 0), REGULATOR_TIMES, mode="linear", align_corners=True
-        ).permute(2, 0, 1)
+        paths = self.timetable.at(paths, times, hold="linear")
         # One more guess is that the plant stays where it is, whose regulator holds it if no plan could.
-        held = torch.cat([starts[0], starts.new_tensor(self.problem.idle)]).expand(REGULATOR_TIMES, 1, -1)
+        held = torch.cat([starts[0], starts.new_tensor(self.problem.idle)]).expand(len(times), 1, -1)
         central = search.best_from(
             starts[0], torch.cat([paths.nan_to_num(0, 0, 0), held], 1), iterations=steps
         )

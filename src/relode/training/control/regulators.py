@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relode.equations.plant import RelaxedPlant
+from relode.equations.relaxed import RelaxedPlant
 from relode.ode.integrator import Integrator
 from relode.training.control.bounds import Bounded
 from relode.training.control.solving import surviving, with_cost
@@ -41,7 +41,7 @@ class Regulators(NamedTuple):
 
 
 class RegulatorSearch:
-    """On the `plant` with the inputs `relaxed` after its controls, at equally spaced `times`."""
+    """On the `plant` with the inputs `relaxed` after its controls, at `times`."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class RegulatorSearch:
 
         For imitation, both are what they would be without that bound, and so tell where the control leaves it.
         """
-        width, gap = states.shape[-1], float(self.times[1])
+        width, gaps = states.shape[-1], np.diff(self.times).tolist()
         transitions, running, final = self._expansions(torch.cat([states, controls], -1), width)
         price = (
             LEAST_PRICE
@@ -150,8 +150,8 @@ class RegulatorSearch:
         steps, gains = [], []
         for index in reversed(range(len(self.times) - 1)):
             carry = transitions[index]
-            first = gap * running[0][index] + (slope[:, None] @ carry)[:, 0]
-            second = gap * running[1][index] + carry.mT @ curvature @ carry
+            first = gaps[index] * running[0][index] + (slope[:, None] @ carry)[:, 0]
+            second = gaps[index] * running[1][index] + carry.mT @ curvature @ carry
             right = torch.cat([first[:, width:, None], second[:, width:, :width]], 2)
             damped = second[:, width:, width:] + torch.diag_embed(price)
             solved = -torch.linalg.solve_ex(damped, right).result.nan_to_num(0, 0, 0)
@@ -175,8 +175,9 @@ class RegulatorSearch:
             jacobian = torch.stack([_gradient(slope, points) for slope in slopes[..., :-1].unbind(-1)], -2)
             running = _quadratic(slopes[..., -1], points)
             final = _quadratic(self.plant.cost(*self._arguments(ends, width)), ends)
+        gaps = points.new_tensor(np.diff(self.times))[:, None, None, None]
         square = torch.nn.functional.pad(jacobian, (0, 0, 0, points.shape[-1] - width))
-        return torch.linalg.matrix_exp(float(self.times[1]) * square)[..., :width, :], running, final
+        return torch.linalg.matrix_exp(gaps * square[:-1])[..., :width, :], running, final
 
     def _arguments(self, points: Tensor, width: int) -> tuple[Tensor, Tensor]:
         relaxed = self.relaxed.expand(*points.shape[:-1], -1)

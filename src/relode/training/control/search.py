@@ -10,19 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from relode.equations.control import ControlProblem
-from relode.equations.plant import RelaxedPlant
-from relode.ode.controls import Control
+from relode.equations.relaxed import RelaxedPlant
 from relode.ode.integrator import Integrator
 from relode.optim.bfgs import SideBySideBFGS
 from relode.training.control.bounds import Bounded
 from relode.training.control.solving import surviving, with_cost
+from relode.training.control.timetable import Timetable
 
 # The stages of a search have equal shares of its steps, but the last has three. The cost is the true one from stage 5.
 STAGES, LAST_SHARES, RELAXED_STAGES = 7, 3, 5
 # The weight and the discount at which candidates begin, in turn.
 CONTINUATIONS = ((1e-4, 0.0), (1.0, 0.0), (1e-2, 0.0), (1.0, 40.0))
 FIRST_BLUR, LAST_BLUR = 0.03, 1e-4
-POLYNOMIAL_PIECES = 128  # a polynomial is followed along so many straight lines
 JITTER = 1e-3  # before each stage, which takes a candidate off a saddle, such as a symmetric plan
 # The sizes that are tried for each control, and by how much its range must exceed the best before it is not its scale.
 TRIED_SIZES, LOOSE_BOUNDS = 10.0 ** np.arange(-9, 9.1, 0.5), 30.0
@@ -40,25 +39,6 @@ def relaxations(continuations: Tensor, progress: float, blur: float) -> Tensor:
     return torch.stack([weights**left, (1 + discounts) ** left - 1, torch.full_like(weights, blur)], -1)
 
 
-class Grid:
-    """The `times` at which a plan's controls are tabulated, and how they are held between them."""
-
-    def __init__(self, control: Control) -> None:
-        is_stepped = control.kind in ("constant", "piecewise_constant")
-        pieces = POLYNOMIAL_PIECES if control.kind == "polynomial" else control.pieces
-        self.control, self.hold = control, "zoh" if is_stepped else "linear"
-        self.times = np.linspace(0, control.horizon, pieces + 1)
-        middles = np.minimum(np.arange(pieces + 1), pieces - 1) + 0.5
-        self.basis = torch.from_numpy(
-            control.basis(middles * control.horizon / pieces if is_stepped else self.times)
-        )
-
-    def directions(self, coarsening: int, controls: int) -> Tensor:
-        """The changes of the flat values (nodes, controls) that a coarser grid can make, as columns."""
-        carry = self.control.coarsened(coarsening).prolongation(self.control)
-        return torch.from_numpy(np.kron(carry, np.eye(controls)))
-
-
 class PlanSearch(nn.Module):
     """`values` (candidates, nodes, controls) are plans from the `starts` (candidates, states), before their bounds."""
 
@@ -66,27 +46,33 @@ class PlanSearch(nn.Module):
     continuations: Tensor
     relaxed: Tensor
     stage: Tensor
+    typical_cost: Tensor
 
-    def __init__(self, problem: ControlProblem, control: Control, levels: int, starts: Tensor) -> None:
+    def __init__(self, problem: ControlProblem, timetable: Timetable, levels: int, starts: Tensor) -> None:
         super().__init__()
-        self.problem, self.grid, self.levels = problem, Grid(control), levels
+        self.problem, self.timetable, self.levels = problem, timetable, levels
         self.plant, self.bounded = RelaxedPlant(problem), Bounded(problem)
-        self.values = nn.Parameter(starts.new_zeros(len(starts), control.nodes, len(problem.controls)))
+        self.values = nn.Parameter(
+            starts.new_zeros(len(starts), timetable.control.nodes, len(problem.controls))
+        )
         in_turn = [CONTINUATIONS[index % len(CONTINUATIONS)] for index in range(len(starts))]
         self.register_buffer("starts", starts, persistent=False)
         self.register_buffer("continuations", starts.new_tensor(in_turn), persistent=False)
         self.register_buffer("relaxed", relaxations(self.continuations, progress=1, blur=LAST_BLUR))
         self.register_buffer("stage", torch.tensor(-1))
+        self.register_buffer("typical_cost", starts.new_ones(()))
 
     @torch.no_grad()
     def begin(self, integrator: Integrator) -> None:
-        """Find the problem's sizes, and draw the candidates. The first of each continuation does nothing."""
+        """Find the problem's sizes, and draw the candidates."""
         self._find_sizes(integrator)
-        directions = self.grid.directions(2 ** max(self.levels - 1, 3), len(self.problem.controls)).to(
-            self.values
-        )
-        if self.levels > 1:
-            directions = self._directions(stage=0)
+        self._draw()
+        with integrator.using():
+            self.typical_cost.fill_(self.costs(integrator).abs().median().nan_to_num(0, 0).item() or 1.0)
+
+    def _draw(self) -> None:
+        """The first of each continuation does nothing."""
+        directions = self._directions(stage=0)
         amplitudes = 10 ** (1.5 * torch.rand(len(self.values), 1).to(self.values) - 1.2)
         amplitudes[: len(CONTINUATIONS)] = 0
         drawn = amplitudes * torch.randn(len(self.values), directions.shape[1]).to(self.values) @ directions.T
@@ -99,12 +85,14 @@ class PlanSearch(nn.Module):
             return
         self.stage.fill_(stage)
         directions, values = self._directions(stage), optimizer.accepted
-        if self.grid.control.kind != "polynomial":
+        if self.timetable.control.kind != "polynomial":
             values = self.bounded.unsaturated(values)
         jitter = JITTER * torch.randn(len(values), directions.shape[1]).to(values) @ directions.T
         self.values.copy_(values + jitter.view_as(values))
         with integrator.using():
-            self._measure_switches(integrator)
+            if self._measure_edges(integrator):  # They have run after a gain that does not exist.
+                self._draw()
+                self._measure_edges(integrator)
         blur = FIRST_BLUR * (LAST_BLUR / FIRST_BLUR) ** (stage / (STAGES - 1))
         self.relaxed.copy_(relaxations(self.continuations, progress=stage / RELAXED_STAGES, blur=blur))
         optimizer.restart(directions)
@@ -123,8 +111,8 @@ class PlanSearch(nn.Module):
         return self.plans(optimizer.accepted)
 
     def plans(self, values: Tensor) -> Tensor:
-        """The controls at the grid's times: (times, candidates, controls)."""
-        return self.bounded(torch.einsum("tn,knc->tkc", self.grid.basis.to(values), values))
+        """The controls at the timetable's times: (times, candidates, controls)."""
+        return self.bounded(torch.einsum("tn,knc->tkc", self.timetable.basis.to(values), values))
 
     def costs(self, integrator: Integrator) -> Tensor:
         """Of each candidate in the present stage, or infinity if it cannot be solved."""
@@ -152,7 +140,9 @@ class PlanSearch(nn.Module):
         return surviving(solve, len(starts))
 
     def _solve(self, integrator: Integrator, starts: Tensor, inputs: Tensor) -> Tensor:
-        return integrator(self.plant, with_cost(starts), self.grid.times, inputs=inputs, hold=self.grid.hold)
+        return integrator(
+            self.plant, with_cost(starts), self.timetable.times, inputs=inputs, hold=self.timetable.hold
+        )
 
     def _inputs(self, plans: Tensor, relaxed: Tensor) -> Tensor:
         return torch.cat([plans, relaxed.expand(*plans.shape[:2], -1)], -1)
@@ -160,14 +150,15 @@ class PlanSearch(nn.Module):
     def _directions(self, stage: int) -> Tensor:
         """The last two stages are on the finest grid."""
         level = min(stage * (self.levels - 1) // (STAGES - 2), self.levels - 1)
-        return self.grid.directions(2 ** (self.levels - 1 - level), len(self.problem.controls)).to(
+        return self.timetable.directions(2 ** (self.levels - 1 - level), len(self.problem.controls)).to(
             self.values
         )
 
-    def _measure_switches(self, integrator: Integrator) -> None:
+    def _measure_edges(self, integrator: Integrator) -> bool:
         plans = self.plans(self.values)
-        times = plans.new_tensor(self.grid.times)
-        self.plant.measure_switches(times, self.paths(integrator, plans), self._inputs(plans, self.relaxed))
+        times = plans.new_tensor(self.timetable.times)
+        paths, inputs = self.paths(integrator, plans), self._inputs(plans, self.relaxed)
+        return self.plant.measure_edges(times, paths, inputs, typical_cost=self.typical_cost.item())
 
     def _find_sizes(self, integrator: Integrator) -> None:
         """A control's scale is the constant that lowers the cost most, or half its range unless that is far wider.
@@ -183,7 +174,7 @@ class PlanSearch(nn.Module):
             tried = bounded.centre.repeat(len(sizes), 1)
             tried[:, index] += sizes
             tried = tried.clamp(bounded.low, bounded.high)
-            inputs = self._inputs(tried.expand(len(self.grid.times), -1, -1), true_cost)
+            inputs = self._inputs(tried.expand(len(self.timetable.times), -1, -1), true_cost)
             with integrator.using():
                 best = self._lowest_of(integrator, start, inputs, sizes)
             helpful = (tried[best, index] - bounded.centre[index]).abs() if best else start.new_ones(())
