@@ -70,25 +70,30 @@ class RelaxedPlant(Plant):
     def limit_speed(self, speed: float) -> None:
         self._data[0] = speed
 
+    def undefined(self, times: Tensor, paths: Tensor, inputs: Tensor) -> Tensor:
+        """Where on these `paths` (times, n, ·) the problem as it was typed has no slope or no cost: (times, n)."""
+        controls = inputs[..., : self._controls]
+        found = self.as_typed(times[:, None, None], paths, controls).isnan().any(-1)
+        found[-1] |= self.as_typed.cost(paths[-1], controls[-1]).isnan()
+        return found
+
     @torch.no_grad()
     def measure_edges(self, times: Tensor, paths: Tensor, inputs: Tensor, typical_cost: float) -> bool:
         """From these `paths` (times, n, ·): how far a typical one gets from each edge, and which domains make them fail.
 
         Returns whether a further domain has got a price.
         """
-        times, controls, (sizes, prices) = (
-            times[:, None, None],
-            inputs[..., : self._controls],
-            self._data[1:].view(-1, 2).T,
+        sizes, prices = self._data[1:].view(-1, 2).T
+        distances = self._evaluate(self._distances, times[:, None, None], paths, inputs)[..., 1:].nan_to_num(
+            0, 0, 0
         )
-        distances = self._evaluate(self._distances, times, paths, inputs)[..., 1:].nan_to_num(0, 0, 0)
         is_of_a_domain = distances.new_tensor(self._is_of_a_domain, dtype=torch.bool)
         found = distances.where(is_of_a_domain, distances.abs()).amax(0).median(0).values
         sizes.copy_(found.where(found > 0, sizes))
 
-        fails = self.as_typed(times, paths, controls).isnan().any(-1)
-        fails[-1] |= self.as_typed.cost(paths[-1], controls[-1]).isnan()
-        is_left = is_of_a_domain & (distances[fails] < 0).any(0) & (prices == 0)
+        is_left = (
+            is_of_a_domain & (distances[self.undefined(times, paths, inputs)] < 0).any(0) & (prices == 0)
+        )
         prices[is_left] = DOMAIN_PRICE * typical_cost
         return bool(is_left.any())
 

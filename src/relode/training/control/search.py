@@ -116,7 +116,14 @@ class PlanSearch(nn.Module):
 
     def costs(self, integrator: Integrator) -> Tensor:
         """Of each candidate in the present stage, or infinity if it cannot be solved."""
-        return self._costs(integrator, self.starts, self._inputs(self.plans(self.values), self.relaxed))
+        inputs = self._inputs(self.plans(self.values), self.relaxed)
+
+        def solve(rows: slice) -> Tensor:
+            return self.plant.cost(
+                self._solve(integrator, self.starts[rows], inputs[:, rows])[-1], inputs[-1, rows]
+            )
+
+        return surviving(solve, len(self.starts))
 
     def total(self, costs: Tensor) -> Tensor:
         """A loss whose gradient is each candidate's own."""
@@ -124,20 +131,13 @@ class PlanSearch(nn.Module):
 
     def paths(self, integrator: Integrator, plans: Tensor) -> Tensor:
         """Of the relaxed plant: (times, candidates, states + 1), and infinity for a candidate that fails."""
-        inputs = self._inputs(plans, self.relaxed)
+        return self._paths(integrator, self.starts, self._inputs(plans, self.relaxed))
 
+    def _paths(self, integrator: Integrator, starts: Tensor, inputs: Tensor) -> Tensor:
         def solve(rows: slice) -> Tensor:
-            return self._solve(integrator, self.starts[rows], inputs[:, rows]).transpose(0, 1)
+            return self._solve(integrator, starts[rows], inputs[:, rows]).transpose(0, 1)
 
-        return surviving(solve, len(self.starts), (len(plans), self.starts.shape[1] + 1)).transpose(0, 1)
-
-    def _costs(self, integrator: Integrator, starts: Tensor, inputs: Tensor) -> Tensor:
-        def solve(rows: slice) -> Tensor:
-            return self.plant.cost(
-                self._solve(integrator, starts[rows], inputs[:, rows])[-1], inputs[-1, rows]
-            )
-
-        return surviving(solve, len(starts))
+        return surviving(solve, len(starts), (len(inputs), starts.shape[1] + 1)).transpose(0, 1)
 
     def _solve(self, integrator: Integrator, starts: Tensor, inputs: Tensor) -> Tensor:
         return integrator(
@@ -185,7 +185,11 @@ class PlanSearch(nn.Module):
         """The place of the best constant. They are tried from the smallest up, until one does far more harm than good."""
         costs = torch.full_like(sizes, torch.inf)
         for rows in sizes.abs().argsort().split(9):
-            costs[rows] = self._costs(integrator, start.expand(len(rows), -1), inputs[:, rows])
+            paths = self._paths(integrator, start.expand(len(rows), -1), inputs[:, rows])
+            is_undefined = self.plant.undefined(
+                start.new_tensor(self.timetable.times), paths, inputs[:, rows]
+            ).any(0)
+            costs[rows] = self.plant.cost(paths[-1], inputs[-1, rows]).masked_fill(is_undefined, torch.inf)
             if (costs[rows[-2:]] - costs[0] > LOOSE_BOUNDS * costs[0].abs()).all():
                 break
         return int(costs.nan_to_num(torch.inf, torch.inf).argmin())
