@@ -48,6 +48,7 @@ def test_two_ranks_match_one_and_the_test_sees_each_sample_once(run):
     assert together.metrics["test/mean"] == 2
 
 
+@pytest.mark.slow
 def test_two_nodes_stop_together_and_resume_to_what_one_process_finds(run):
     assert on_two_nodes(*LINE, "trainer.num_nodes=2", "hydra.run.dir=nodes", STOP_AT="2") == [143, 143]
     assert on_two_nodes("resume=nodes", "trust=true") == [0, 0]

@@ -136,6 +136,7 @@ def test_compiling_is_no_part_of_the_time(run, monkeypatch):
 
 
 @pytest.mark.skipif(not PeakMemory().is_known, reason="only Linux measures it")
+@pytest.mark.slow
 def test_a_jobs_peak_memory_is_its_own(run):
     sweep = run("-m", "optimizer=adam", "backend=torch", "trainer.max_steps=1", "solver.steps=2000,2")
     large, small = (job["peak_memory_mb"] for job in each(sweep.folder, "metrics.json"))

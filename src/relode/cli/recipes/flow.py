@@ -11,8 +11,9 @@ from relode.training.flows.data import DensityData
 from relode.training.plain.optimizers import Defaults
 
 # About a minute on two cores. The study trains three flows, one of them by a far dearer gradient.
-TRAINING_STEPS, STUDY_STEPS, BATCH_SIZE, RATE = 2400, 1000, 256, 0.01
-SOLVER_STEPS, HIDDEN, ACTIVATION, KINETIC = 8, [64, 64], "sin", 0.0
+TRAINING_STEPS, STUDY_STEPS, BATCH_SIZE, RATE = 2000, 600, 512, 0.01
+SOLVER_STEPS, ACTIVATION, KINETIC = 8, "sin", 0.0
+LEAST_WIDTH, UNITS_PER_COLUMN = 48, 3  # of the two hidden layers, which must be wider than the points
 # The exact trace costs a pass for each column, so with more it is Hutchinson's. Two hidden layers have a closed form,
 # which is as cheap as his estimate in any number of columns.
 MOST_EXACT_COLUMNS, LAYERS_OF_THE_CLOSED_FORM = 4, 2
@@ -24,7 +25,8 @@ def read_points(settings: Settings) -> DataSet:
 
 def recipe(settings: Settings) -> Recipe:
     points, model, field = read_points(settings), settings.model, settings.field
-    columns, hidden = points.spec["columns"], HIDDEN if field.hidden is None else field.hidden
+    columns = points.spec["columns"]
+    hidden = [max(LEAST_WIDTH, UNITS_PER_COLUMN * len(columns))] * 2 if field.hidden is None else field.hidden
     is_exact_cheap = len(columns) <= MOST_EXACT_COLUMNS or len(hidden) == LAYERS_OF_THE_CLOSED_FORM
     network = {
         "_target_": "relode.studies.flows.FlowStudy" if settings.study else "relode.NormalisingFlow",
