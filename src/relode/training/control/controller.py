@@ -178,7 +178,7 @@ class Controller(LightningModule):
             found["idle/test/cost"] = scattered
         else:
             found["idle/verdict"] = f"From some new starts, doing nothing has no finite cost. {TAILS}"
-        tested = self.trainer.callback_metrics.get("test/cost", math.inf)
+        tested = float(self.trainer.callback_metrics.get("test/cost", math.inf))
         if not (_is_lower(cost, idle) or _is_lower(tested, scattered)):
             found["verdict"] = "The controls are no better than doing nothing."
         return found
