@@ -18,7 +18,7 @@ from PIL import Image
 from relode.cli import main
 from relode.cli.actions import train
 from relode.models import checkpoints
-from relode.optim.stage_run import StageRun
+from relode.optim.stages.stage_run import StageRun
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

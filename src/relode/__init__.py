@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from relode.equations.module import Equations
     from relode.errors import AccuracyWarning, InputError, RelodeError, SolveError
+    from relode.identification.fitting import fit
     from relode.models.checkpoints import load
     from relode.ode.derivatives.sensitivity import Sensitivity
     from relode.ode.fields import AntisymmetricField, ConvField, HamiltonianField, LayerField, MLPField
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from relode.relu.polynomial import polynomial_net
     from relode.relu.products import square_net
     from relode.relu.tents import bump_net
-    from relode.series.fitting import fit
     from relode.training.control.plan import ControlPlan
     from relode.training.control.policy import ControlPolicy
     from relode.training.flows.module import NormalisingFlow
@@ -37,7 +37,7 @@ _HOMES = {
     "relu.polynomial": ["polynomial_net"],
     "relu.products": ["square_net"],
     "relu.tents": ["bump_net"],
-    "series.fitting": ["fit"],
+    "identification.fitting": ["fit"],
     "models.checkpoints": ["load"],
     "training.control.plan": ["ControlPlan"],
     "training.control.policy": ["ControlPolicy"],

@@ -10,7 +10,7 @@ from relode.ode.integrator import Integrator
 from relode.ode.solvers import Adaptive, FixedStep
 from relode.optim.criteria import CrossEntropy
 from relode.optim.fit import Fit
-from relode.optim.gauss_newton import GaussNewton
+from relode.optim.least_squares.gauss_newton import GaussNewton
 from relode.optim.objective import trainable
 from relode.training.gradients.check import GradientTest
 from relode.training.gradients.flat_loss import FlatLoss

@@ -14,10 +14,10 @@ from relode.models.resnet import ResNet
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
 from relode.optim import fit as fitting
-from relode.optim import systems
 from relode.optim.criteria import CrossEntropy, SquaredError
 from relode.optim.fit import Fit
-from relode.optim.gauss_newton import GaussNewton
+from relode.optim.least_squares import systems
+from relode.optim.least_squares.gauss_newton import GaussNewton
 from relode.optim.objective import assign, flatten, trainable, unflatten
 from relode.optim.penalty import Penalty
 

@@ -12,7 +12,7 @@ import relode
 from relode.cli.config.reading import read_settings
 from relode.cli.tasks import make_task
 from relode.models.checkpoints import read_model
-from relode.optim.gauss_newton import GaussNewton
+from relode.optim.least_squares.gauss_newton import GaussNewton
 
 X = torch.linspace(0, 1, 20_001, dtype=torch.float64)[:, None]
 

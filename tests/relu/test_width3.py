@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from relode.errors import InputError
 from relode.optim.fit import Fit
-from relode.optim.gauss_newton import GaussNewton
+from relode.optim.least_squares.gauss_newton import GaussNewton
 from relode.relu.measure import dead_units, measure
 from relode.relu.minimax import POWERS, Power, centred
 from relode.relu.products import square_net

@@ -9,7 +9,7 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import relode
-from relode.optim import progress
+from relode.optim.stages import progress
 from relode.training.callbacks import saving
 from relode.training.loggers import TensorBoardLogger
 

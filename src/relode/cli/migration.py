@@ -59,7 +59,7 @@ def _is_outdated(settings: Settings, saved: dict[str, Any]) -> bool:
     """Whether a series' stored stages follow from a choice that is now made in another way."""
     if saved["kind"] != "series":
         return False
-    from relode.series.reduction import MOST_INPUTS, MOST_OUTPUTS
+    from relode.identification.blackbox.reduction import MOST_INPUTS, MOST_OUTPUTS
 
     if _took_fewer_steps(settings, saved):  # and shorter windows, and no search
         return True

@@ -89,9 +89,9 @@ def device_of(settings: Settings) -> str:
 def _series(settings: Settings, training: TrainingOptions, spec: dict[str, Any]) -> Task:
     from relode.data.files import ReadOptions
     from relode.equations.files import read_equations
-    from relode.series.estimation.fitter import EquationFitter
-    from relode.series.fitter import SeriesFitter
-    from relode.series.records import read_files
+    from relode.identification.blackbox.fitter import SeriesFitter
+    from relode.identification.mechanistic.fitter import EquationFitter
+    from relode.identification.records.reading import read_files
     from relode.training.tasks.equations import EquationTask
     from relode.training.tasks.series import SeriesTask
 

@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import Any, TextIO
 
-from relode.series.estimation.tables import TABULATED, estimate_rows
+from relode.identification.mechanistic.tables import TABULATED, estimate_rows
 
 UNSHOWN = ("status", "versions/", "data/hash", "refined/agrees", "modes/")
 MOST_OUTPUTS = 24  # the errors of more would push the other results off the screen

@@ -12,7 +12,7 @@ from relode.cli.tasks import device_of
 from relode.errors import InputError, RelodeError
 from relode.folder import CONFIG, LAST
 from relode.keys import Flat, resolved
-from relode.optim.sequence import StageSequence
+from relode.optim.stages.sequence import StageSequence
 from relode.targets import build, resolve, takes
 from relode.training.callbacks.adjoint import AdjointMonitor, Losses, stage_losses
 from relode.training.logbook import Logbook, Spent

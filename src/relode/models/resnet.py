@@ -18,7 +18,7 @@ from relode.ode.fields.base import ControlledField
 from relode.ode.integrator import Integrator
 from relode.ode.problem import Scheme
 from relode.ode.solvers import FixedStep
-from relode.optim.rows import Pull, linearised
+from relode.optim.least_squares.rows import Pull, linearised
 
 # The read-out of a picture's class sees the last block's means over at most this many cells a side.
 CELLS = 4

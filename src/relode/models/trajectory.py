@@ -12,7 +12,7 @@ from relode.ode.arguments import Times, make_scheme
 from relode.ode.derivatives.jacobians import trajectory_jacobian
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
-from relode.optim.rows import Pull
+from relode.optim.least_squares.rows import Pull
 
 
 class Trajectory(Model):

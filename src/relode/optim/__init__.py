@@ -1,1 +1,1 @@
-"""Gauss-Newton and multiple shooting."""
+"""Objectives, and what minimises them."""

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from relode import limits
 from relode.optim.criteria import Criterion, SquaredError
+from relode.optim.least_squares.rows import linearised
+from relode.optim.least_squares.systems import Dual, Iterative, Primal
 from relode.optim.objective import Batch, Linearisation, Objective, flatten, trainable, unflatten
 from relode.optim.penalty import Penalty
-from relode.optim.rows import linearised
-from relode.optim.systems import Dual, Iterative, Primal
 
 # The largest matrix that is factorised, and the entries of the Jacobian that are formed at once.
 LARGEST_SIDE = 4096

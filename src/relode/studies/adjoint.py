@@ -19,7 +19,7 @@ from relode.ode.integrator import Integrator
 from relode.ode.solvers import Adaptive
 from relode.optim.criteria import SquaredError
 from relode.optim.options import TrainingOptions
-from relode.optim.stage import Outcome, Stage, Stages
+from relode.optim.stages.stage import Outcome, Stage, Stages
 from relode.optim.taylor import Line, Taylor
 from relode.training.gradients.flat_loss import FlatLoss
 from relode.training.tasks.cubic import CubicTask

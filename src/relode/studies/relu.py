@@ -11,7 +11,7 @@ from relode.figures import relu
 from relode.figures.style import Figures
 from relode.models.refinement import Metrics
 from relode.optim.options import TrainingOptions
-from relode.optim.stage import Stages
+from relode.optim.stages.stage import Stages
 from relode.relu.checks import checked_count
 from relode.relu.measure import dead_units, errors_at, measure, sample
 from relode.relu.options import ReluOptions

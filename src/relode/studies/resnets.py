@@ -22,7 +22,7 @@ from relode.ode.integrator import uncounted
 from relode.ode.solvers import FixedStep
 from relode.optim.objective import Batch, Objective
 from relode.optim.options import most_general
-from relode.optim.stage import Outcome, Stages
+from relode.optim.stages.stage import Outcome, Stages
 from relode.training.task import Task
 from relode.training.tasks.networks import Networks
 from relode.training.tasks.points import PointsTask

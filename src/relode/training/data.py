@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pytorch_lightning import LightningDataModule
 
 from relode.optim.objective import Batch
-from relode.optim.sequence import StageSequence
+from relode.optim.stages.sequence import StageSequence
 from relode.training.task import Task
 
 

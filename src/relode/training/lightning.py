@@ -22,7 +22,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from relode.errors import InputError, RelodeError
-from relode.optim.sequence import derived_seed
+from relode.optim.stages.sequence import derived_seed
 from relode.training.options import TrainerOptions
 
 # These arguments go to the Trainer as they are.

@@ -14,8 +14,8 @@ from relode.models.refinement import Metrics
 from relode.ode.integrator import uncounted
 from relode.optim.objective import Batch
 from relode.optim.optimizers import for_lightning
-from relode.optim.sequence import StageSequence
-from relode.optim.stage_run import StageRun
+from relode.optim.stages.sequence import StageSequence
+from relode.optim.stages.stage_run import StageRun
 from relode.training.lightning import seed_all
 from relode.training.task import Predictions, Task, joined
 

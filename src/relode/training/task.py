@@ -14,7 +14,7 @@ from relode.models.base import Model
 from relode.models.refinement import Metrics
 from relode.optim.objective import Batch, Objective
 from relode.optim.options import TrainingOptions
-from relode.optim.stage import Stages
+from relode.optim.stages.stage import Stages
 from relode.training.scores import scores
 
 Predictions = tuple[Tensor, Tensor]  # a model's outputs and their targets, in the data's own units

@@ -21,6 +21,8 @@ from relode.cli.config.reading import parse_settings
 from relode.cli.config.settings import Settings
 from relode.cli.terminal import show_notes
 from relode.errors import InputError, RelodeError
+from relode.identification.blackbox.model import SeriesModel
+from relode.identification.blackbox.step import SeriesStep
 from relode.models.base import Model
 from relode.models.checkpoints import UNWRAPPED, read_model
 from relode.models.own import SelfTraining
@@ -28,8 +30,6 @@ from relode.models.predictors import ImagePredictor, Predictor, TablePredictor
 from relode.models.relu import ReluNet
 from relode.ode.solvers import FixedStep
 from relode.relu.measure import sample
-from relode.series.model import SeriesModel
-from relode.series.step import SeriesStep
 from relode.storage import write_bytes
 
 # Graphs are unrolled, and tracing takes some hundredths of a second for each evaluation of a field.

@@ -4,8 +4,8 @@ from relode.cli.actions.predict import read_input
 from relode.cli.config.settings import Settings
 from relode.cli.terminal import show_warning
 from relode.data.files import write_table
-from relode.series.estimation.model import EquationModel
-from relode.series.estimation.predicting import predict_equations
+from relode.identification.mechanistic.model import EquationModel
+from relode.identification.mechanistic.predicting import predict_equations
 
 
 def predict(model: EquationModel, settings: Settings, stored: Settings) -> list[str]:

@@ -4,8 +4,8 @@ from relode.cli.actions.predict import read_input
 from relode.cli.config.settings import Settings
 from relode.cli.terminal import show_warning
 from relode.data.files import write_table
-from relode.series.model import SeriesModel
-from relode.series.predicting import predict_series
+from relode.identification.blackbox.model import SeriesModel
+from relode.identification.blackbox.predicting import predict_series
 
 
 def predict(model: SeriesModel, settings: Settings, stored: Settings) -> list[str]:

@@ -19,7 +19,7 @@ from relode.errors import InputError
 from relode.folder import LAST, MODEL, check_finite
 from relode.models.checkpoints import describe, read_checkpoint, versions, write_checkpoint
 from relode.ode.fields.base import ControlledField
-from relode.optim.stage_run import DivergenceError
+from relode.optim.stages.stage_run import DivergenceError
 from relode.training.callbacks.saving import LastCheckpoint
 from relode.training.ddp import DataParallel
 from relode.training.options import Rank

@@ -18,7 +18,7 @@ from relode.errors import InputError
 from relode.figures.style import save_figure
 from relode.folder import LAST, MODEL
 from relode.models.checkpoints import read_checkpoint, write_checkpoint
-from relode.optim.stage_run import DivergenceError
+from relode.optim.stages.stage_run import DivergenceError
 from relode.training.internals import checkpoint_of
 from relode.training.logbook import Logbook
 from relode.training.loggers import log_image

@@ -9,8 +9,8 @@ from relode.cli.config.pairs import MODULES, TRAJECTORIES, check_pairs
 from relode.cli.config.settings import PLUGGABLE, READING, Settings, classes_in
 from relode.data.paths import absolute, matching
 from relode.errors import InputError, UnusedSettingError, suggest
+from relode.identification.options import usual_test_fraction
 from relode.options import invalid
-from relode.series.options import usual_test_fraction
 from relode.training.options import FIXED
 
 

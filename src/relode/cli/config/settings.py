@@ -7,12 +7,12 @@ from pydantic import AfterValidator, Field
 
 from relode.cli.config.ranking import Ranking
 from relode.data.options import SampleOptions
+from relode.identification.options import EnsembleOptions, RecordOptions
 from relode.keys import Flat, flattened
 from relode.models.options import FieldOptions, GradientOptions, NetworkOptions, OdeOptions, SolverOptions
 from relode.optim.options import OptimizerOptions
 from relode.options import Column, Pluggable, Positive, Seed, Whole
 from relode.relu.options import ReluOptions
-from relode.series.options import EnsembleOptions, RecordOptions
 from relode.training.options import TrainerOptions
 
 # The groups in which a user's class may stand for a built-in option.

@@ -110,7 +110,7 @@ def _integrator(settings: Settings, rates: Tensor) -> Integrator:
 
 
 def _fitted(run: str, trust: bool) -> Fitted:
-    from relode.series.estimation.model import EquationModel
+    from relode.identification.mechanistic.model import EquationModel
 
     model = read_model(run, trust)[0]
     if not isinstance(model, EquationModel):

@@ -8,7 +8,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ProgressBar
 
 from relode.figures.style import save_figure
-from relode.optim.progress import Progress
+from relode.optim.stages.progress import Progress
 from relode.training.loggers import log_image
 
 

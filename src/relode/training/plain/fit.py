@@ -23,8 +23,8 @@ from relode.models.integrators import integrator_settings
 from relode.models.own import SelfTraining
 from relode.models.refinement import Metrics, is_a_cost, refined
 from relode.optim.options import LEAST_EPOCHS, TrainingOptions
-from relode.optim.sequence import derived_seed
-from relode.optim.stage_run import DivergenceError
+from relode.optim.stages.sequence import derived_seed
+from relode.optim.stages.stage_run import DivergenceError
 from relode.training import internals
 from relode.training.callbacks.display import ModuleProgress
 from relode.training.lightning import KeepSigterm, make_trainer, quietly, unwatched

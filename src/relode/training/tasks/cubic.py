@@ -23,7 +23,7 @@ from relode.optim.fit import Fit
 from relode.optim.objective import Batch
 from relode.optim.options import TrainingOptions
 from relode.optim.penalty import Penalty
-from relode.optim.stage import Stage, Stages
+from relode.optim.stages.stage import Stage, Stages
 from relode.training.scores import scores
 from relode.training.task import Predictions, Task
 

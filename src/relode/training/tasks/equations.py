@@ -4,14 +4,14 @@ from functools import cached_property
 from typing import Any
 
 from relode.figures.style import Figures
+from relode.identification.mechanistic.drawing import figures
+from relode.identification.mechanistic.fitter import EquationFitter
+from relode.identification.mechanistic.report import Report
 from relode.keys import Flat
 from relode.models.base import Model
 from relode.models.refinement import Metrics
 from relode.optim.objective import Objective
-from relode.optim.stage import Stages
-from relode.series.estimation.drawing import figures
-from relode.series.estimation.fitter import EquationFitter
-from relode.series.estimation.report import Report
+from relode.optim.stages.stage import Stages
 from relode.training.task import Task
 
 

@@ -1,12 +1,12 @@
 """data=series: the fitter of `relode.fit`, run by the Trainer."""
 
 from relode.figures.style import Figures
+from relode.identification.blackbox.fitter import SeriesFitter
 from relode.keys import Flat
 from relode.models.base import Model
 from relode.models.refinement import Metrics
 from relode.optim.objective import Objective
-from relode.optim.stage import Stages
-from relode.series.fitter import SeriesFitter
+from relode.optim.stages.stage import Stages
 from relode.training.task import Task
 
 

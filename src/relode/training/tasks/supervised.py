@@ -21,7 +21,7 @@ from relode.optim.criteria import CrossEntropy, SquaredError
 from relode.optim.fit import Fit
 from relode.optim.objective import Batch, trainable
 from relode.optim.penalty import Penalty
-from relode.optim.stage import Stage, Stages
+from relode.optim.stages.stage import Stage, Stages
 from relode.training.ddp import check_independent
 from relode.training.scores import confusion, scores
 from relode.training.task import Predictions, Task, joined

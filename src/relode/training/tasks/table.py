@@ -15,7 +15,7 @@ from relode.data.table import choose_columns, read_inputs, read_targets
 from relode.errors import InputError, enumerated
 from relode.models.predictors import Predictor, TablePredictor
 from relode.models.refinement import Metrics
-from relode.optim.stage import Stages
+from relode.optim.stages.stage import Stages
 from relode.training.scores import scores
 from relode.training.tasks.networks import Networks, Preset
 from relode.training.tasks.supervised import SupervisedTask

@@ -16,8 +16,8 @@ from relode.optim.criteria import Criterion
 from relode.optim.fit import Fit
 from relode.optim.objective import Batch
 from relode.optim.options import TrainingOptions
-from relode.optim.stage import Outcome, Stage, Stages
-from relode.optim.stage_run import DivergenceError
+from relode.optim.stages.stage import Outcome, Stage, Stages
+from relode.optim.stages.stage_run import DivergenceError
 from relode.relu.checks import checked_count
 from relode.relu.measure import dead_units, measure, sample
 from relode.relu.minimax import POWERS, Power, centred

@@ -1,0 +1,1 @@
+"""Fitting ODEs to measurements: `relode.fit`, its result, and the fitted model."""

@@ -1,0 +1,230 @@
+"""Chooses and trains an ensemble for a series, and scores it. The command and `relode.fit` both run these stages."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from relode.data.files import Table
+from relode.errors import InputError
+from relode.identification.blackbox.budget import Budget, OutOfTimeError
+from relode.identification.blackbox.delay_search import with_delays
+from relode.identification.blackbox.ensemble_fit import FEW_MEMBERS, EnsembleFit
+from relode.identification.blackbox.evaluation import Evaluation, rms
+from relode.identification.blackbox.member import Member, continuity
+from relode.identification.blackbox.member_fit import MemberFit
+from relode.identification.blackbox.model import SeriesModel
+from relode.identification.blackbox.physical import hidden_scales, parameter_metrics
+from relode.identification.blackbox.preparation import Preparation
+from relode.identification.blackbox.search import Search
+from relode.identification.blackbox.spec import ModelSpec, check_options
+from relode.identification.blackbox.terms import TermField
+from relode.identification.blackbox.units import Physical
+from relode.identification.blackbox.verdict import Trial
+from relode.identification.options import EnsembleOptions, RecordOptions
+from relode.identification.records.splits import draw_sample
+from relode.keys import Flat
+from relode.models.fields import field_settings
+from relode.models.integrators import integrator_settings
+from relode.models.options import OdeOptions
+from relode.models.refinement import Metrics
+from relode.optim.least_squares.shooting import Shooting, Tracks, windows_of
+from relode.optim.objective import Objective, trainable
+from relode.optim.options import TrainingOptions
+from relode.optim.stages.stage import Stages
+from relode.optim.stages.stage_run import DivergenceError
+
+MOST_WEIGHTS = 4096  # for Gauss-Newton, which factorises a matrix of that side
+# The search sees about so many cells, and at least so many rows.
+SAMPLE_CELLS, LEAST_SAMPLE_ROWS, SLOW_SAMPLE_ROWS = 9000, 1000, 2000
+# A fit's work is its rows times the square of half its columns. Past these, it gets fewer folds.
+MUCH_WORK, MOST_WORK = 2000, 4000
+MOST_FOLDS = 4
+
+
+class SeriesFitter:
+    """A `Problem`. `is_limited` says that the steps are counted, and so go to the fit instead of a search."""
+
+    model: SeriesModel
+
+    def __init__(
+        self,
+        tables: Iterable[tuple[str, Table]],
+        data: RecordOptions,
+        ensemble: EnsembleOptions,
+        ode: OdeOptions,
+        training: TrainingOptions,
+        is_limited: bool = False,
+    ) -> None:
+        check_options(data, ensemble, ode.field)
+        self.training, self.notes, self.budget = training, list[str](), Budget()
+        like, is_physical = torch.empty(0, device=training.device), ode.field.kind == "custom"
+        is_open = ode.field.kind == "mlp" and ensemble.latent is None and not is_limited
+        self.data = own = Preparation(tables, data, is_physical, is_open, like, self.notes)
+        self.data_hash = own.hash
+        self.spec = spec = ModelSpec(
+            ensemble, ode, replace(own.facts, limited=is_limited), own.hold, own.units, own.scale, like
+        )
+        self.model = self._first_model()
+        self.optimizer = self._optimizer()
+        # A budget of steps goes to the fit itself.
+        self.searches = spec.is_neural and not is_limited
+        self.is_quick = self.searches and self.optimizer == "gauss_newton" and not is_physical
+        self.search = self._new_search()
+        self.members = ensemble.ensemble or (FEW_MEMBERS if self.searches and not is_physical else 1)
+        is_sampled = len(self.search.tracks) < len(own.tracks)
+        self.stage_count = (1 + self.members) * len(self.search.lengths) + self.members * is_sampled
+
+    def stages(self) -> Stages:
+        self.search, self.linear = with_delays(self.data, self.search, self._new_search)
+        search, spec, latents, members = self.search, self.spec, self.spec.latents(), None
+        search.best, spec.units, self.is_searched = self.linear, self.data.units, False
+        try:
+            if self.searches:
+                search.best = yield from search.choose(latents, self.linear)
+                self.is_searched = spec.is_open
+            else:
+                nearest = min(latents, key=lambda latent: abs(latent - self.linear.size.latent - 0.1))
+                search.best = yield from search.grow(spec.size(nearest), may_stop=False)
+            members = self._ensemble_fit()
+            self.model = members.assembled([members.first])
+            yield from members.stages()
+        except OutOfTimeError:
+            members = members or self._ensemble_fit()
+            if not members.fits:
+                members.take_folds()
+        self.ensemble, self.fits = members, members.kept()
+        self.model = members.assembled(self.fits or members.fits)
+        if not self.fits:
+            raise DivergenceError(members.fits[0].error)
+        self.starts = {fit.member: own for fit in self.fits if (own := members.starts(fit)) is not None}
+        self.model.growth = members.growth(self.model, self.fits[0], self.starts).tolist()
+
+    def objective(self) -> Objective:
+        """The first member's loss on the first rows, in a few windows."""
+        member, model = self.model.members[0], self.model
+        assert isinstance(member, Member)
+        tracks = Tracks([track[:65] for track in self.data.tracks.each[:4]], self.spec.like)
+        windows = windows_of(tracks, 8)
+        states = member.estimate(tracks, [windows.length], model.estimating())
+        return Shooting(
+            member.field, windows, states[windows.firsts], model.integrator, continuity(windows.length)
+        )
+
+    def settings(self) -> Flat:
+        """Those of the best model so far."""
+        model, spec = self.model, self.spec
+        used = integrator_settings(spec.integrator) | field_settings(model.field or {"kind": None})
+        if used["solver.max_step"]:
+            used["solver.max_step"] *= model.units.time
+        used |= {"model.latent": model.latent, "model.ensemble": len(model.members)}
+        used |= {
+            "data.outputs": model.outputs,
+            "data.inputs": model.inputs or None,
+            "data.residuals": "scaled",
+        }
+        used |= {"data.outliers": model.facts.outliers, "data.saturation": True}
+        if model.inputs:
+            used |= {
+                "data.hold": model.hold,
+                "data.delay": [model.delays.get(name, 0.0) for name in model.inputs],
+            }
+        return used
+
+    def restore(self, model: nn.Module) -> None:
+        assert isinstance(model, SeriesModel)
+        model.integrator = self.spec.integrator
+        self.model = model.to(self.spec.like)
+        self.data.delay(model.units.delays or ())
+
+    def score(self) -> Metrics:
+        model, best, search, data = self.model, self.fits[0], self.search, self.data
+        linear = search.linear(search.tracks, self.linear.size.latent)
+        self.evaluation = evaluation = Evaluation(
+            model, data.split, data.records, data.tracks, self.starts, self.spec, self.notes
+        )
+        metrics: Metrics = {
+            "model/form": model.form,
+            "model/latent": model.latent,
+            "model/members": len(model.members),
+        }
+        metrics |= {f"delay/{name}": delay for name, delay in model.delays.items()}
+        metrics |= {"model/window": self.ensemble.last_level.length, "train/loss": best.loss}
+        starts = self.ensemble.starts(
+            MemberFit("", linear.member, search.tracks, linear.states, linear.variance)
+        )
+        metrics |= evaluation.metrics(linear.member, starts)
+        errors = {"model": search.best.errors, "constant": search.constant(), "linear": self.linear.errors}
+        targets, units = np.concatenate([fold.forecasts.targets for fold in search.folds]), model.units
+        # What the components of a wide table leave out is missed as well.
+        left_out = rms(np.multiply(units.rest, evaluation.scales)) if units.rest else 0.0
+        for name, own in errors.items():
+            key = "val/rmse" if name == "model" else f"val/{name}_rmse"
+            metrics[key] = math.hypot(
+                rms(units.outputs(targets + own.cells) - units.outputs(targets)), left_out
+            )
+        if self.spec.is_physical:
+            options = search.options._replace(integrator=model.estimating(), rows=self.spec.scale.rows)
+            metrics |= parameter_metrics(best.objective(self.ensemble.last_level, options), best.variance)
+        if isinstance(best.member.field, TermField) and not (units.basis or units.logarithmic):
+            metrics["model/equations"] = units.equations(best.member.field, model.outputs, model.inputs)
+        stride, time = search.sample.stride, float(errors["model"].horizons.max()) * units.time
+        rows = stride * sum(fold.rows for fold in search.folds)
+        longest = stride * max(int(fold.forecasts.free.sizes.max()) - 1 for fold in search.folds)
+        pooled = {name: own.pooled for name, own in errors.items()}
+        validation = Trial("validation", pooled, rows, longest, time, model.facts.time_unit)
+        return metrics | {
+            "verdict": evaluation.verdict(validation, search.is_settled(search.best), self.is_searched)
+        }
+
+    def _first_model(self) -> SeriesModel:
+        spec, latent = self.spec, self.spec.latents()[0]
+        if spec.is_physical:
+            units, outputs = spec.units, len(spec.facts.outputs)
+            units.output_centres += [0.0] * latent
+            units.output_scales += [1.0] * latent
+            field = spec.model(spec.size(latent)).new_member().to(spec.like).field
+            assert isinstance(field, Physical)
+            field.neural = None
+            units.output_scales[outputs:] = hidden_scales(field, self.data.tracks)
+        return spec.model(spec.size(latent))
+
+    def _optimizer(self) -> str:
+        count = sum(map(torch.numel, trainable(self.model)))
+        if not count:
+            raise InputError("The field has no parameters to fit. Declare them as nn.Parameter.")
+        best = "gauss_newton" if count <= MOST_WEIGHTS // 2 else "lbfgs"
+        optimizer = self.training.choose_optimizer(best, "lbfgs")
+        if optimizer == "gauss_newton" and count > MOST_WEIGHTS:
+            raise InputError(
+                f"optimizer=gauss_newton fits a series with at most {MOST_WEIGHTS:,} weights, not {count:,}. Use a "
+                "smaller field, or optimizer=lbfgs or adam."
+            )
+        return optimizer
+
+    def _new_search(self) -> Search:
+        """On as many rows and folds as a fit's cost allows."""
+        spec, data = self.spec, self.data
+        spec.units, columns = data.units, data.units.measured + len(data.units.acting)
+        most = max(SAMPLE_CELLS // max(columns, 3), LEAST_SAMPLE_ROWS) if self.is_quick else SLOW_SAMPLE_ROWS
+        sample = draw_sample(data.tracks.each, spec.scale, most, data.has_many)
+        work = sum(map(len, sample.tracks)) * max(columns / 2, 1) ** 2
+        folds = 1 if not self.is_quick or work > MOST_WORK else 2 if work > MUCH_WORK else MOST_FOLDS
+        search = Search(
+            spec,
+            sample,
+            self.optimizer,
+            folds,
+            self.budget if self.searches and not spec.is_physical else None,
+        )
+        if not search.folds:
+            raise InputError(
+                "Too few rows: none can be set aside for validation. Give longer records, or more."
+            )
+        return search
+
+    def _ensemble_fit(self) -> EnsembleFit:
+        return EnsembleFit(self.search, self.data, self.members, self.is_quick, self.training.seed)

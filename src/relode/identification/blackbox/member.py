@@ -1,0 +1,211 @@
+"""One fitted ODE, and how it finds its state from warm-up rows."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from relode.errors import SolveError
+from relode.identification.blackbox.confined import REACH, Confined, box
+from relode.ode.integrator import Integrator
+from relode.optim.least_squares.gauss_newton import GaussNewton
+from relode.optim.least_squares.shooting import Shooting, StatePrior, Track, Tracks, windows_of
+from relode.optim.objective import trainable
+
+# From this many records on, their first states say more about a new record's than the other states do.
+MANY_RECORDS = 4
+POINTS = 128  # training states that a member keeps, beside the extremes
+
+
+def continuity(length: int) -> float:
+    """A jump between two windows costs as much as a window that is off by that much for half its rows."""
+    return length / 2
+
+
+def minimise(objective: Shooting, steps: int, tolerance: float = 1e-3) -> float:
+    """Gauss-Newton until the loss all but stands still. Returns the loss, which is inf if there is none."""
+    optimizer, before = GaussNewton(trainable(objective), damping=1e-4), math.inf
+    try:
+        for _ in range(steps):
+            loss = optimizer.step(objective=objective)
+            if not math.isfinite(loss):
+                return math.inf
+            if optimizer.stalled or loss > (1 - tolerance) * before or loss < 1e-20:
+                return loss
+            before = loss
+    except SolveError:
+        return math.inf
+    return before
+
+
+@contextmanager
+def frozen(field: nn.Module) -> Iterator[None]:
+    weights = trainable(field)
+    try:
+        field.requires_grad_(False)
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_(True)
+
+
+def _shrinkage(inputs: np.ndarray, hidden: np.ndarray) -> float:
+    """The ridge penalty for regressing the records' first hidden states on their inputs.
+
+    It is 1, unless a smaller one halves the leave-one-out error, as it does where a dose sets the state.
+    """
+    count, inputs, hidden = len(inputs), inputs - inputs.mean(0), hidden - hidden.mean(0)
+
+    def left_out(shrinkage: float) -> float:
+        gram = inputs.T @ inputs + (4 * shrinkage + 1e-3) * np.eye(inputs.shape[1])
+        hat = inputs @ np.linalg.solve(gram, inputs.T) + 1 / count
+        return float(np.sum(((hidden - hat @ hidden) / (1 - hat.diagonal())[:, None]) ** 2))
+
+    best = min((0.1, 0.01, 0.001), key=left_out)
+    return best if 2 * left_out(best) < left_out(1) else 1.0
+
+
+class Forecasts:
+    """Tracks to simulate, each from the state that its first `warmups` rows show."""
+
+    def __init__(self, tracks: Sequence[Track], warmups: Sequence[int], like: Tensor) -> None:
+        self.tracks, self.warmups = list(tracks), list(warmups)
+        pairs = list(zip(tracks, warmups, strict=True))
+        self.warm = Tracks((track[:rows] for track, rows in pairs), like)
+        self.free = Tracks((track[rows - 1 :] for track, rows in pairs), like)
+        # What is scored: the cells after the warm-up.
+        self.targets = self.free.outputs.copy()
+        self.targets[self.free.firsts] = np.nan
+        self.horizons = self.free.times - self.free.times[self.free.firsts].repeat(self.free.sizes)
+
+
+class Member(nn.Module):
+    """A field in scaled units, with a Gaussian prior on its state x given the inputs u.
+
+    Under that prior, root·((x, u) − centre) is as large as the noise on an output. `points` are some (x, u) of its
+    training, the extremes among them; a model of format 1 has none. A field that `is_learnt` is confined far from them.
+    """
+
+    centre: Tensor
+    root: Tensor
+    points: Tensor | None
+
+    def __init__(
+        self, field: nn.Module, width: int, inputs: int, has_points: bool = False, is_learnt: bool = False
+    ) -> None:
+        super().__init__()
+        self.field, self.width, self.is_learnt = field, width, is_learnt
+        self.register_buffer(
+            "points", torch.zeros(POINTS + 2 * (width + inputs), width + inputs) if has_points else None
+        )
+        self.register_buffer("centre", torch.zeros(width + inputs))
+        self.register_buffer("root", 1e-3 * torch.eye(width, width + inputs))
+
+    @property
+    def is_confined(self) -> bool:
+        return self.is_learnt and self.points is not None and not getattr(self.field, "is_linear", False)
+
+    def learn_prior(self, states: Tensor, tracks: Tracks, variance: float, whole_records: bool) -> None:
+        """From the fitted state at every row of `tracks`, whose outputs it misses by `variance`."""
+        points = np.concatenate([states.cpu().numpy(), tracks.inputs], axis=1).astype(np.float64)
+        if self.points is not None:
+            rows = np.r_[
+                np.linspace(0, len(points) - 1, POINTS).astype(int), points.argmin(0), points.argmax(0)
+            ]
+            self.points = states.new_tensor(points[rows])
+        outputs, spread = tracks.outputs.shape[1], np.atleast_2d(np.cov(points.T, ddof=0))
+        slack = np.full(len(spread), 1e-3)
+        if whole_records and len(tracks.each) >= MANY_RECORDS:
+            points = points[tracks.firsts]
+            shrinkage = _shrinkage(points[:, self.width :], points[:, outputs : self.width])
+            spread = np.atleast_2d(np.cov(points.T))
+            spread += shrinkage * np.diag(spread.diagonal()) / len(points)
+            # However alike the records begin, a new one's outputs are believed.
+            spread[np.diag_indices(outputs)] += 1
+        else:
+            shrinkage = 1.0
+        slack[self.width :] += 3 * shrinkage / len(points)
+        precision = np.linalg.inv(spread + np.diag(slack * (1 + spread.diagonal())))
+        root = np.linalg.cholesky(precision).T[: self.width] * max(variance, 1e-12) ** 0.5
+        self.centre, self.root = states.new_tensor(points.mean(0)), states.new_tensor(root)
+
+    def estimate(
+        self, tracks: Tracks, lengths: Sequence[int], integrator: Integrator, steps: int = 15
+    ) -> Tensor:
+        """The state at every row: multiple shooting with the weights fixed, on windows of growing `lengths`."""
+        width, like = self.width, self.centre
+        outputs = like.new_tensor(tracks.bridged())
+        root, measured = self.root[:, :width], outputs.shape[1]
+        offsets = self.root @ self.centre - like.new_tensor(tracks.inputs) @ self.root[:, width:].T
+        hidden = (offsets - outputs @ root[:, :measured].T) @ torch.linalg.pinv(root[:, measured:]).T
+        states, prior = torch.cat([outputs, hidden], 1), StatePrior(root, offsets[tracks.firsts])
+        with frozen(self.field):
+            for windows in dict.fromkeys(windows_of(tracks, length) for length in lengths):
+                objective = Shooting(
+                    self.field,
+                    windows,
+                    states[windows.firsts],
+                    integrator,
+                    continuity(windows.length),
+                    None,
+                    prior,
+                )
+                minimise(objective, steps)
+                states = windows.states(self.field, objective.starts, integrator)
+        return states
+
+    def forecast(
+        self, forecasts: Forecasts, lengths: Sequence[int], fixed: Integrator, integrator: Integrator
+    ) -> tuple[Tensor, Tensor]:
+        """The states at the rows of `forecasts.warm`, which are estimated with the `fixed` steps, and of `free`."""
+        try:
+            warm = self.estimate(forecasts.warm, lengths, fixed)
+        except SolveError:
+            if not self.is_confined:
+                raise
+            return self.confined().forecast(forecasts, lengths, fixed, integrator)
+        return warm, self.simulate(forecasts.free, warm[forecasts.warm.lasts], integrator)
+
+    def simulate(self, tracks: Tracks, starts: Tensor, integrator: Integrator) -> Tensor:
+        """The state at every row, freely from each track's first. Near the training data the plain field is quicker."""
+        try:
+            states = windows_of(tracks).states(self.field, starts, integrator)
+            if not self.is_confined or self.excess(states, tracks).max() <= REACH:
+                return states
+        except SolveError:
+            if not self.is_confined:
+                raise
+        return self.confined().simulate(tracks, starts, integrator)
+
+    def confined(self) -> "Member":
+        """With the field as it is everywhere."""
+        if not self.is_confined or self.points is None:
+            return self
+        twin = copy.deepcopy(self)
+        twin.field, twin.is_learnt = Confined(self.field, self.points, self.width), False
+        return twin
+
+    def training_points(self) -> Tensor:
+        """`points`, or in their place the centre and a deviation to each side of it."""
+        if self.points is not None:
+            return self.points
+        steps = torch.eye(len(self.centre)).to(self.centre)
+        return torch.cat([self.centre[None], self.centre + steps, self.centre - steps])
+
+    def excess(self, states: Tensor, tracks: Tracks | None = None) -> np.ndarray:
+        """How far each state, with its row's inputs, lies outside the training's ranges, as a share of them."""
+        if self.points is None:
+            return np.zeros(len(states))
+        points = states if tracks is None else torch.cat([states, states.new_tensor(tracks.inputs)], 1)
+        low, high = box(self.points[:, : points.shape[1]], 0)
+        return (
+            (torch.maximum(low - points, points - high) / (high - low + 1e-6))
+            .amax(1)
+            .clamp(min=0)
+            .cpu()
+            .numpy()
+        )

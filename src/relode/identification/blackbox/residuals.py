@@ -1,0 +1,54 @@
+"""What a fit leaves over: whether it is noise, and other noise like it."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from relode.optim.least_squares.shooting import Tracks
+
+EXACT = 4e-7  # of the data's variance: a smaller squared error is that of the steps and of holding the inputs
+MOST_LAGS = 200
+SIGNIFICANT = 2.5  # standard errors
+
+
+@np.errstate(invalid="ignore")
+def column_means(values: np.ndarray) -> np.ndarray:
+    return np.nansum(values, 0) / (~np.isnan(values)).sum(0)
+
+
+class Residuals:
+    """`errors` (rows, outputs) of a fit to `tracks`, NaN where nothing is measured."""
+
+    def __init__(self, errors: np.ndarray, tracks: Tracks) -> None:
+        self.errors, self.tracks = errors, tracks
+        known = np.nan_to_num(errors)
+        self.variances = np.nan_to_num(column_means(errors**2))
+        size, count = len(known) + MOST_LAGS, min(MOST_LAGS, len(known) - 1)
+        sums = np.fft.irfft(np.abs(np.fft.rfft(known, size, 0)) ** 2, size, 0)[: count + 1]
+        self.correlations = sums[1:] / (sums[0] + 1e-300)  # (lags, outputs), from lag 1
+
+    @property
+    def duration(self) -> float:
+        """The rows that are worth one independent error: the sum of the correlations up to their first zero."""
+        mean = self.correlations @ self.variances / (self.variances.sum() + 1e-300)
+        return 1 + 2 * float(mean[np.cumprod(mean > 0) > 0].sum())
+
+    def are_noise(self, rows: float) -> bool:
+        """Whether no output's errors are correlated, over one row or over the `rows` of a time unit."""
+        cells, lags = (~np.isnan(self.errors)).sum(0), max(min(round(rows), len(self.correlations)), 1)
+        scores = np.maximum(*(self.correlations[:n].sum(0) * np.sqrt(cells / n) for n in (1, lags)))
+        return bool(((scores < SIGNIFICANT) | (self.variances < EXACT)).all())
+
+    def redrawn(self, rng: np.random.Generator) -> Tracks:
+        """The fitted outputs plus these errors, with a random sign for each block: the wild bootstrap."""
+        tracks = self.tracks
+        block = max(min(math.ceil(2 * self.duration) - 1, len(tracks) // 8), 1)
+        signs = rng.choice([-1, 1], len(tracks))[
+            (np.arange(len(tracks)) + rng.integers(block)) // block % len(tracks)
+        ]
+        is_free = (tracks.outputs > tracks.limits[0]) & (tracks.outputs < tracks.limits[1])
+        outputs = np.split(tracks.outputs + self.errors * (1 - signs[:, None]) * is_free, tracks.firsts[1:])
+        return Tracks(
+            (replace(x, outputs=own) for x, own in zip(tracks.each, outputs, strict=True)), tracks.like
+        )

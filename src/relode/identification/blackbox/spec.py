@@ -1,0 +1,154 @@
+"""What the options ask of a series model, and the models that follow from it."""
+
+import dataclasses
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from relode.errors import InputError
+from relode.identification.blackbox.model import SeriesModel, estimating
+from relode.identification.blackbox.scales import TimeScale
+from relode.identification.blackbox.terms import term_count
+from relode.identification.blackbox.units import Units
+from relode.identification.facts import Facts
+from relode.identification.options import EnsembleOptions, RecordOptions
+from relode.models.fields import field_spec
+from relode.models.integrators import chosen_integrator
+from relode.models.options import FieldOptions, OdeOptions
+from relode.ode.integrator import Integrator
+from relode.ode.solvers import FixedStep
+
+MOST_LATENT = 6  # hidden states that the search tries; a short record cannot determine more
+# The longest window in rows: for a built-in field, and for a user's module.
+LONGEST_WINDOW, LONGEST_OWN_WINDOW = 4096, 256
+LONGEST_LOW_ORDER_STEP = 0.1  # in time units: with longer steps, a method below rk4 solves no ODE at all
+MOST_TERMS = 300  # in all equations together: more are no quicker to fit than a network, and no safer
+
+
+class Size(NamedTuple):
+    """A linear ODE, unless it has `units` or a `degree`."""
+
+    latent: int
+    units: int = 0  # of a network, unless field.hidden says otherwise
+    degree: int = 0  # of a library of terms
+
+
+def check_options(data: RecordOptions, model: EnsembleOptions, field: FieldOptions) -> None:
+    if data.inputs and field.kind not in ("mlp", "custom"):
+        raise InputError(
+            f"field={field.kind} takes no inputs. With data.inputs use field=mlp, or your own field."
+        )
+    if data.hold and not data.inputs:
+        raise InputError(
+            "data.hold says how inputs run between rows, but there are none. Name them in data.inputs."
+        )
+    if model.neural_term is not None and field.kind != "custom":
+        raise InputError("model.neural_term adds a network to a field of your own, but this field is one.")
+    if field.kind == "custom" and not model.neural_term:
+        if (model.ensemble or 1) > 1:
+            raise InputError(
+                "model.ensemble needs a network: equations alone give every member the same fit. Read the standard "
+                "errors instead, or add model.neural_term=true."
+            )
+        if model.decay:
+            raise InputError("model.decay leaves a field of your own alone. It needs model.neural_term=true.")
+
+
+class ModelSpec:
+    """Builds models of any size for one data set. They share `integrator`, and with it the count of evaluations."""
+
+    def __init__(
+        self,
+        ensemble: EnsembleOptions,
+        ode: OdeOptions,
+        facts: Facts,
+        hold: str,
+        units: Units,
+        scale: TimeScale,
+        like: Tensor,
+    ) -> None:
+        self.ensemble, self.ode, self.facts, self.hold = ensemble, ode, facts, hold
+        self.units, self.scale, self.like = units, scale, like
+        self.is_physical = ode.field.kind == "custom"
+        self.is_neural = not self.is_physical or bool(ensemble.neural_term)
+        # Whether nothing is said about the network, so that a simpler field may take its place.
+        self.is_open = (
+            ode.field.kind == "mlp"
+            and ensemble.decay is None
+            and not ode.field.given("hidden", "activation", "linear", "power")
+        )
+        self.longest_window = LONGEST_OWN_WINDOW if self.is_physical else LONGEST_WINDOW
+        solver = ode.solver
+        if solver.max_step is not None:
+            solver = solver.model_copy(update={"max_step": solver.max_step / units.time})
+        step = scale.step if solver.kind == "rk4" else min(scale.step, LONGEST_LOW_ORDER_STEP)
+        self.integrator = chosen_integrator(replace(ode, solver=solver), 1, step)
+
+    def latents(self) -> list[int]:
+        """The numbers of hidden states to choose from, in order."""
+        wanted, outputs = self.ensemble.latent, self.units.measured
+        options = list(range(MOST_LATENT + 1)) if wanted is None else [wanted]
+        if self.is_physical:
+            return options[:1]
+        if self.ode.field.kind == "hamiltonian":
+            options = [latent for latent in options if (outputs + latent) % 2 == 0]
+        if not options:
+            raise InputError(
+                f"field=hamiltonian needs an even number of states, not {outputs} outputs and "
+                f"model.latent={wanted}. Add one hidden state."
+            )
+        return options
+
+    def size(self, latent: int) -> Size:
+        return Size(latent, min(8 + 2 * (self.units.measured + latent), 32))
+
+    def library(self, latent: int) -> Size | None:
+        """The highest degree that is affordable."""
+        width, inputs = self.units.measured + latent, len(self.units.acting)
+        degrees = [degree for degree in (3, 2) if width * term_count(width, inputs, degree) <= MOST_TERMS]
+        return Size(latent, degree=degrees[0]) if degrees else None
+
+    def wider(self, size: Size) -> Size | None:
+        is_open = self.ode.field.kind == "mlp" and self.ode.field.hidden is None
+        return size._replace(units=max(2 * size.units, 40)) if is_open else None
+
+    def final(self, size: Size) -> Size:
+        """The search is quick with few units. More of them leave less to the luck of where they bend."""
+        return size._replace(units=size.units and max(size.units, 24))
+
+    def model(self, size: Size) -> SeriesModel:
+        options, inputs, latent = self.ode.field, self.facts.inputs, size.latent
+        width, acting = self.units.measured + latent, len(self.units.acting)
+        # Softplus bends once and then runs straight, so it extrapolates far better than tanh, which levels off.
+        neural: dict[str, Any] = {"hidden": [size.units], "activation": "softplus", "inputs": acting}
+        field, equations = field_spec(options, width, **neural | {"linear": True}), None
+        if self.is_physical:
+            field, equations = {"kind": "mlp", "state": width} | neural, field
+        elif size.degree:
+            field = {"kind": "terms", "state": width, "inputs": acting, "degree": size.degree}
+        elif not size.units:
+            field = {"kind": "mlp", "state": width, "hidden": [], "inputs": acting}
+        elif options.kind != "mlp":
+            field = field_spec(options, width)
+        model = SeriesModel(
+            *(self.facts.outputs, inputs, latent, self.hold, dataclasses.asdict(self.units)),
+            *(field if self.is_neural else None, equations, self.integrator.spec, self.scale.memories),
+            *(self.scale.step, 1, dataclasses.asdict(self.facts), []),
+        )
+        model.integrator = self.integrator
+        return model.to(self.like)
+
+    def estimating(self) -> Integrator:
+        return estimating(self.integrator, self.scale.step)
+
+    def thinned(self, stride: int) -> Integrator:
+        """The integrator for every `stride`-th row."""
+        solver = self.integrator.solver
+        if isinstance(solver, FixedStep) and solver.max_step and self.ode.solver.max_step is None:
+            solver = replace(solver, max_step=solver.max_step * stride)
+        return replace(self.integrator, solver=solver)
+
+    def plain(self, scale: TimeScale) -> Integrator:
+        """The integrator of the linear ODE, which no choice of solver changes."""
+        return Integrator(FixedStep("rk4", 1, scale.step), backend=self.ode.backend)

@@ -1,0 +1,1 @@
+"""From tables to records of measurements over time."""

@@ -1,7 +1,0 @@
-"""Multiple shooting: records cut into windows, each with an initial state that is learnt."""
-
-from relode.optim.shooting.objective import Decay, Shooting, StatePrior
-from relode.optim.shooting.tracks import Track, Tracks
-from relode.optim.shooting.windows import Windows, windows_of
-
-__all__ = ["Decay", "Shooting", "StatePrior", "Track", "Tracks", "Windows", "windows_of"]

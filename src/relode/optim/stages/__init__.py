@@ -1,0 +1,1 @@
+"""Training as a sequence of stages, each the minimisation of one objective."""
