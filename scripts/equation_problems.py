@@ -44,8 +44,11 @@ class Problem(NamedTuple):
             for own in parts
         ]
         squares = 2 * sum(fit.cost for fit in fits)
-        variance = squares / sum(len(fit.fun) - len(first) for fit in fits)
-        errors = [np.sqrt(variance * np.linalg.inv(fit.jac.T @ fit.jac).diagonal()) for fit in fits]
+        variances = [2 * fit.cost / (len(fit.fun) - len(first)) for fit in fits]
+        errors = [
+            np.sqrt(variance * np.linalg.inv(fit.jac.T @ fit.jac).diagonal())
+            for variance, fit in zip(variances, fits, strict=True)
+        ]
         return squares, np.array([fit.x for fit in fits]).T.reshape(-1), np.array(errors).T.reshape(-1)
 
 
@@ -113,5 +116,77 @@ PROBLEMS = {
     "pelts": Problem(
         *("hudson-bay-lynx-hare.csv", PELTS, {"a": 0.5, "b": 0.02, "c": 1, "d": 0.02}),
         *([0.48, 0.025, 0.93, 0.028], {"time": "Year"}, pelts),
+    ),
+}
+
+
+class Likelihood(NamedTuple):
+    """A fit with noise lines, from the file as it is. `best` are the estimates, around which guesses are drawn."""
+
+    file: str
+    text: str
+    best: dict[str, float]
+    keywords: dict[str, Any]
+    nll: float
+    bounds: str = "[0, inf]"
+
+    def equations(self, guess: Any) -> str:
+        return "\n".join(
+            [self.text, *(f"{name} ~ {x} in {self.bounds}" for name, x in zip(self.best, guess, strict=True))]
+        )
+
+
+FLU = "S' = -b * S * I / 763; I' = b * S * I / 763 - g * I; S(0) = 762; I(0) = 1; reports = I"
+WARFARIN = """gut' = -ka * gut; blood' = ka * gut - ke * blood; gut += amt; gut(0) = 0; blood(0) = 0
+dv = blood / V; dv ~ normal(a + b * dv)"""
+T_CELLS = """N' = -mu_N * N - delta_NE * N * P
+E' = delta_NE * N * P + rho_E * E * P - mu_EE * E^2 - delta_EL * E
+L' = delta_EL * E - mu_LL * L^2 - mu_LE * E * L - delta_LM * L
+M' = delta_LM * L
+P' = rho_P * P^2 - mu_PE * E * P - mu_PL * L * P - mu_P * P
+N(0) = 8090; E(0) = 0; L(0) = 0; M(0) = 0; P(0) = 1
+""" + "\n".join(
+    f"observable_{name} = {name[0]}; observable_{name} ~ normal(noiseParameters)"
+    for name in ("Naive", "EarlyEffector", "LateEffector", "Memory")
+)
+T_CELL_RATES = {"delta_EL": 0.518, "delta_LM": 0.0226, "delta_NE": 0.0119, "mu_EE": 3.91e-5, "mu_LL": 8.12e-6}
+T_CELL_RATES |= {
+    "mu_N": 0.74,
+    "mu_PL": 3.63e-5,
+    "rho_E": 0.507,
+    "rho_P": 0.126,
+    "mu_LE": 1e-9,
+    "mu_PE": 1e-9,
+    "mu_P": 1e-5,
+}
+LIKELIHOODS = {
+    "influenza, Poisson": Likelihood(
+        file="bsflu.csv",
+        text=f"{FLU}; reports ~ poisson()",
+        best={"b": 1.6874, "g": 0.4769},
+        keywords={"time": "day"},
+        nll=76.567,
+    ),
+    "influenza, negative binomial": Likelihood(
+        file="bsflu.csv",
+        text=f"{FLU}; reports ~ negative_binomial(size)",
+        best={"b": 1.7282, "g": 0.541, "size": 11.95},
+        keywords={"time": "day"},
+        nll=60.677,
+    ),
+    "warfarin": Likelihood(
+        file="warfarin_conc_pca.csv",
+        text=WARFARIN,
+        best={"ka": 0.5786, "ke": 0.01742, "V": 7.541, "a": 0.621, "b": 0.208},
+        keywords={"time": "time", "group": "ID", "where": "dvid == 1"},
+        nll=505.614,
+    ),
+    "T cells": Likelihood(
+        file="crauste.tsv",
+        text=T_CELLS,
+        best=T_CELL_RATES,
+        keywords={"time": "time", "long": ["observableId", "measurement"]},
+        nll=190.96,
+        bounds="[1e-10, 1000]",
     ),
 }

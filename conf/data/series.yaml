@@ -9,6 +9,8 @@ data:
   inputs: null
   outputs: null
   group: null
+  where: null
+  long: null
   hold: null
   residuals: null
   saturation: null

@@ -19,6 +19,7 @@ JACOBIAN = 2**27  # entries of a dense Jacobian: 1 GiB in float64
 ACTIVATIONS = 2**30  # numbers that backpropagation through one batch keeps: 8 GiB in float64
 # Typed equations. The kernels keep dense Jacobians, whose cost grows with the square of the states.
 STATES, UNKNOWNS, NETS = 100, 200, 8
+DOSES = 1_000_000  # in a record, with those that ADDL repeats
 EQUATION_TEXT, STATEMENT = 50_000, 4000  # characters
 BRACKETS, NESTING = 50, 200
 

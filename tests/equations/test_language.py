@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relode
-from relode.equations.system import parse
+from relode.equations.parsing import parse
 
 
 def slope(text, *state, t=0.0):

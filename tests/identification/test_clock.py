@@ -15,6 +15,7 @@ import relode
 from relode.data.files import ReadOptions, frame_table, read_table
 from relode.errors import InputError
 from relode.identification.options import RecordOptions
+from relode.identification.records.columns import choose_columns
 from relode.identification.records.reading import read_series
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -40,12 +41,19 @@ def logged(zone, minutes, change=None, rows=24):
     return pd.DataFrame({"t": local, "y": [moment.timestamp() for moment in moments]})
 
 
+def records_of(table, notes, **options):
+    def choose(table, names):
+        return choose_columns(table, names, RecordOptions(**options), notes), ()
+
+    return read_series([("", table)], None, choose, notes)[1]
+
+
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
     def read(frame, time="t", group=None, **settings):
         frame.to_csv(path := tmp_path_factory.getbasetemp() / "log.csv", index=False)
         table, notes = read_table(path, ReadOptions(**settings)), []
-        return read_series([("", table)], RecordOptions(time=time, group=group), notes)[1], " ".join(notes)
+        return records_of(table, notes, time=time, group=group), " ".join(notes)
 
     return read
 
@@ -79,9 +87,10 @@ def test_what_the_zone_cannot_settle_is_refused(read):
         read(frame.assign(t=range(24)), timezone=BERLIN)
 
 
-def test_the_hour_that_spring_skips_is_pointed_out_or_closed(read):
+def test_the_hour_that_spring_skips_is_refused_until_the_zone_closes_it(read):
     frame = logged(BERLIN, 20, datetime(2024, 3, 31, 1, tzinfo=UTC))
-    assert "2024-03-31 02:00 is missing" in read(frame)[1]
+    with pytest.raises(InputError, match=r"2024-03-31 02:00 is missing.*data\.timezone"):
+        read(frame)
     (record,), notes = read(frame, timezone=BERLIN)
     assert record.times.tolist() == frame.y.tolist() and "missing" not in notes
 
@@ -137,7 +146,7 @@ def test_times_that_a_float_cannot_tell_apart_are_refused():
         table = frame_table(
             pd.DataFrame({"t": pd.date_range("2024", periods=48, freq=step), "y": DECAY}), "log"
         )
-        return read_series([("", table)], RecordOptions(time="t"), [])[1][0].times
+        return records_of(table, [], time="t")[0].times
 
     np.testing.assert_allclose(np.diff(times("100us")), 1e-4, rtol=3e-3)
     with pytest.raises(InputError, match="Subtract the first time"):
@@ -164,9 +173,24 @@ def test_a_run_predicts_with_its_two_columns_and_its_zone(run, refusal):
     pd.testing.assert_frame_equal(pd.read_csv("out.csv")[[*frame]], frame, atol=1e-4)
 
 
-def test_python_is_told_how_to_settle_a_repeated_hour():
-    with pytest.raises(InputError, match=r"comes twice.* row 12 .*tz_localize\.$"):
-        relode.fit(logged(BERLIN, 20), time="t")
+def test_python_is_told_how_to_settle_a_repeated_hour_and_keeps_the_zone():
+    frame = logged(BERLIN, 20, rows=48).assign(y=DECAY)
+    with pytest.raises(InputError, match=r'comes twice.* row 24 .* timezone="Europe/Berlin"'):
+        relode.fit(frame, time="t")
+    result = relode.fit(frame, time="t", timezone=BERLIN, equations="y' = -k * y; k ~ 1e-4")
+    assert result.metrics["parameters/k"] == pytest.approx(1 / (16 * 1200), rel=1e-4)
+    assert result.predict(frame, warmup=3).y.tolist() == pytest.approx(DECAY, abs=1e-4)
+
+
+def test_numbers_are_months_only_if_they_jump_at_the_end_of_a_year():
+    def fit(times):
+        frame = pd.DataFrame({"t": times, "y": DECAY[: len(times)]})
+        return relode.fit(frame, time="t", equations="y' = -k * y; k ~ 1e-3 in [0, 1]")
+
+    assert fit(200001 + np.arange(12)).metrics["parameters/k"] == pytest.approx(1 / 16)
+    dated = fit([*range(200007, 200013), *range(200101, 200107)])
+    assert dated.metrics["parameters/k"] == pytest.approx(1 / 16 / (30.4 * 86400), rel=0.01)
+    assert dated.predict(pd.DataFrame({"t": [200107, 200108]})).y[0] == pytest.approx(DECAY[12], rel=0.01)
 
 
 def test_a_dataframe_has_its_time_in_two_columns():

@@ -88,7 +88,7 @@ def test_parameters_that_the_data_leave_free_get_no_error(run, saved, field, lag
     metrics = run(*field("Lag", a=2, b=3, c=4), *saved(lag[:40]), "data.inputs=[u]").metrics
     assert metrics["parameters/a"] * metrics["parameters/b"] == pytest.approx(1, abs=1e-3)
     assert [key for key in metrics if key.startswith("standard_error")] == ["standard_error/c"]
-    assert "do not determine a, b" in metrics["parameters/warning"]
+    assert "cannot tell apart a, b" in metrics["estimates/warning"]
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -165,3 +166,21 @@ def test_it_imports_neither_hydra_nor_lightning(rows, tmp_path):
         "print([x for x in sys.modules if x.startswith(('hydra', 'omegaconf', 'pytorch_lightning', 'lightning'))])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "[]\n"
+
+
+def test_fits_in_threads_give_their_own_numbers_and_leave_pytorch_as_it_was(rows):
+    def fit(seed):
+        keywords = {"equations": "y' = k * (u - y); k ~ 2"} if seed % 2 else QUICK
+        return timeless(relode.fit(rows, time="t", seed=seed, **keywords).metrics)
+
+    state, expected = torch.get_rng_state(), [*map(fit, range(4))]
+    with ThreadPoolExecutor(4) as pool:
+        found = [*pool.map(fit, range(4))]
+    assert all(x == pytest.approx(y, rel=1e-9) for x, y in zip(found, expected, strict=True))
+    assert expected[0] != expected[2]
+    assert torch.get_default_dtype() == torch.float32 and torch.equal(state, torch.get_rng_state())
+
+
+def test_notes_name_keywords(rows):
+    notes = " ".join(relode.fit(rows.assign(y=rows.y.mask(rows.index == 20, 99)), time="t", **QUICK).notes)
+    assert "outliers=False keeps them" in notes and "data." not in notes

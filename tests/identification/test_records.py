@@ -11,7 +11,10 @@ import relode
 from relode.data.files import ReadOptions, frame_table, read_table
 from relode.identification.blackbox.scales import find_units
 from relode.identification.options import RecordOptions
-from relode.identification.records.reading import Columns, Record, choose_columns, read_records
+from relode.identification.records.columns import choose_columns
+from relode.identification.records.holds import about_missing_inputs, bridged
+from relode.identification.records.reading import read_records
+from relode.identification.records.record import Columns, Record
 from relode.identification.records.splits import hold_out
 
 TIMES = np.arange(12.0)
@@ -21,12 +24,15 @@ WAVE = {"t": TIMES, "y": np.sin(TIMES)}
 def read(tmp_path, text, hold="zoh", group=None):
     (tmp_path / "data.csv").write_text(text)
     table, notes = read_table(tmp_path / "data.csv", ReadOptions()), []
-    return read_records(table, Columns(["y"], ["u"], "t", None, group, False), hold, notes), " ".join(notes)
+    columns = Columns(outputs=["y"], inputs=["u"], time="t", group=[group] if group else [])
+    records = read_records(table, columns, notes)
+    notes += about_missing_inputs(records, ["u"], [hold])
+    return [bridged(each, [hold]) for each in records], " ".join(notes)
 
 
 def record(outputs):
     rows = np.arange(len(outputs))
-    return Record("", rows * 1.0, np.array(outputs, dtype=float)[:, None], np.zeros((len(rows), 0)), rows)
+    return Record.of_arrays(rows * 1.0, np.array(outputs, dtype=float)[:, None], np.zeros((len(rows), 0)))
 
 
 @pytest.mark.parametrize(("hold", "between"), [("zoh", 1), ("linear", 2)])
@@ -135,8 +141,10 @@ def test_a_record_of_one_row_does_not_take_the_place_of_the_test():
 )
 def test_row_numbers_are_an_output_only_if_named(name, values, is_output):
     table = frame_table(pd.DataFrame({name: values, "t": [0, 1, 2], "y": [1, 2, 3]}), "log")
-    assert choose_columns(table, RecordOptions(time="t"), []).outputs == [name] * is_output + ["y"]
-    assert choose_columns(table, RecordOptions(time="t", outputs=[name]), []).outputs == [name]
+    assert choose_columns(table, table.names, RecordOptions(time="t"), []).outputs == [name] * is_output + [
+        "y"
+    ]
+    assert choose_columns(table, table.names, RecordOptions(time="t", outputs=[name]), []).outputs == [name]
 
 
 def test_a_stored_run_keeps_the_outputs_that_it_took_by_default(run, saved, undrawn):

@@ -29,7 +29,7 @@ def random_tracks(sizes, limits=FREE):
     for size in sizes:
         outputs = np.where(rng.random((size, 1)) < 0.2, np.nan, rng.normal(size=(size, 1)).clip(*limits))
         times = rng.uniform(0.05, 0.3, size).cumsum()
-        tracks.append(Track.through(times, outputs, rng.normal(size=(size, 1)), "cubic", limits))
+        tracks.append(Track.through(times, outputs, rng.normal(size=(size, 1)), ["cubic"], limits))
     return Tracks(tracks, LIKE)
 
 
@@ -97,7 +97,7 @@ def test_a_stepped_input_is_exact_across_its_jumps(lag, length):
     field = MLPField(1, [], inputs=1).double()
     assign(trainable(field), torch.tensor([-1.0, 1.0, 0.0]))
     outputs = lag[["y"]].to_numpy()
-    tracks = Tracks([Track.through(lag.t.to_numpy(), outputs, lag[["u"]].to_numpy(), "zoh", FREE)], LIKE)
+    tracks = Tracks([Track.through(lag.t.to_numpy(), outputs, lag[["u"]].to_numpy(), ["zoh"], FREE)], LIKE)
     cut = windows_of(tracks, length)
     states = cut.states(field, torch.tensor(outputs[cut.firsts]), Integrator(FixedStep("rk4", 16)))
     assert states.numpy() == pytest.approx(outputs, abs=1e-9)
@@ -108,6 +108,6 @@ def test_a_repeated_time_is_a_jump_of_an_interpolated_input(hold):
     field = MLPField(1, [], inputs=1).double()
     assign(trainable(field), torch.tensor([0.0, 1.0, 0.0]))
     times, inputs = np.array([0.0, 1, 2, 2, 3, 4]), np.array([[0.0], [1], [2], [-5], [-5], [-5]])
-    cut = windows_of(Tracks([Track.through(times, np.zeros((6, 1)), inputs, hold, FREE)], LIKE))
+    cut = windows_of(Tracks([Track.through(times, np.zeros((6, 1)), inputs, [hold], FREE)], LIKE))
     states = cut.states(field, LIKE.new_zeros(1, 1), Integrator(FixedStep("rk4")))
     assert states[:, 0].tolist() == pytest.approx([0, 0.5, 2, 2, -3, -8])

@@ -25,7 +25,7 @@ def migrated(settings: Settings, saved: dict[str, Any]) -> tuple[dict[str, Any],
     """What can be carried on of a last.ckpt, and notes on the rest."""
     if not saved:
         return saved, []
-    if _is_outdated(settings, saved):
+    if _is_outdated(saved):
         return {key: saved[key] for key in ("kind", "spec", "data_hash")}, [AGAIN]
     if not _took_fewer_steps(settings, saved) or not saved.get("course"):
         return saved, []
@@ -48,24 +48,17 @@ def finished_metrics(settings: Settings, folder: Path, trusts_folder: bool) -> d
     if metrics.get("status") != "finished":
         return None
     saved = read_checkpoint(folder / LAST, trust=settings.trust or trusts_folder)
-    return metrics if _is_outdated(settings, saved) else None
+    return metrics if _is_outdated(saved) else None
 
 
 def _took_fewer_steps(settings: Settings, saved: dict[str, Any]) -> bool:
     return saved["format"] <= 2 and (settings.solver.adaptive or settings.gradient.kind == "adjoint")
 
 
-def _is_outdated(settings: Settings, saved: dict[str, Any]) -> bool:
-    """Whether a series' stored stages follow from a choice that is now made in another way."""
-    if saved["kind"] != "series":
+def _is_outdated(saved: dict[str, Any]) -> bool:
+    """Whether a series' stored stages follow from a search that is now made in another way."""
+    if saved["kind"] not in ("series", "equations"):
         return False
-    from relode.identification.blackbox.reduction import MOST_INPUTS, MOST_OUTPUTS
+    from relode.identification.facts import SEARCH_VERSION
 
-    if _took_fewer_steps(settings, saved):  # and shorter windows, and no search
-        return True
-    if saved["format"] > 1:
-        return False
-    spec, is_physical = saved["spec"], settings.field.kind == "custom"
-    searches = spec["field"] is not None and not spec["facts"].get("limited")
-    is_wide = len(spec["outputs"]) > MOST_OUTPUTS or len(spec["inputs"]) > MOST_INPUTS
-    return searches or (not is_physical and (is_wide or settings.model.latent is None))
+    return bool(saved["spec"]["facts"]["search_version"] != SEARCH_VERSION)

@@ -12,7 +12,7 @@ PATHS = (
     *("data.path", "field.path", "model.start", "run", "resume", "input", "output"),
     *("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"),
 )
-NAMES = ("data.time", "data.inputs", "data.outputs", "data.target", "data.group", "data.sheet")
+NAMES = ("data.time", "data.inputs", "data.outputs", "data.target", "data.group", "data.long", "data.sheet")
 # One value of a list or a sweep: a quoted one, or a bare one without the spaces around it.
 _VALUE = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1|(?! )(?:\$\{[^}]*\}|[^,\[\]()"'])+(?<! )""")
 _NUMBER = re.compile(r"(?i)[+-]?(?:[\d_]+\.?[\d_]*|\.[\d_]+)(?:e[+-]?[\d_]+)?|[+-]?inf|nan|true|false")
@@ -30,6 +30,8 @@ def _as_typed(word: str, before: str) -> str:
         return os.path.expanduser(word)  # noqa: PTH111 (any other word stays as it is)
     if key == CONFIG_DIR:
         return key + sign + os.path.expanduser(value)  # noqa: PTH111
+    if key_of(word) == "data.where" and value != "null" and value[:1] not in ("", '"', "'"):
+        return key + sign + QuotedString(value, Quote.single).with_quotes()
     if key_of(word) not in (*PATHS, *NAMES) or "range(" in value:
         return word
     return key + sign + _VALUE.sub(lambda found: _quoted(found[0], key_of(word) in PATHS), value)

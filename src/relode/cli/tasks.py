@@ -89,27 +89,31 @@ def device_of(settings: Settings) -> str:
 def _series(settings: Settings, training: TrainingOptions, spec: dict[str, Any]) -> Task:
     from relode.data.files import ReadOptions
     from relode.equations.files import read_equations
-    from relode.identification.blackbox.fitter import SeriesFitter
-    from relode.identification.mechanistic.fitter import EquationFitter
-    from relode.identification.records.reading import read_files
-    from relode.training.tasks.equations import EquationTask
+    from relode.identification.facts import SEARCH_VERSION, Facts
+    from relode.identification.fitters import fitter_for
+    from relode.identification.records.frames import read_files
+    from relode.identification.request import Request
     from relode.training.tasks.series import SeriesTask
 
     data, trainer = with_columns(settings.data, spec), settings.trainer
-    # A resumed run keeps to whether it began with a limit on its steps, whatever limit it has now.
-    is_limited = bool(trainer.given("max_steps", "max_epochs") or trainer.fast_dev_run)
-    is_limited = spec.get("facts", {}).get("limited", is_limited)
-    if spec and settings.field.kind != "equations":  # a run of format 1 looked for neither
-        delay = data.delay if spec["facts"].get("finds_delays") else data.delay or 0.0
-        data = data.model_copy(update={"outliers": spec["facts"].get("outliers", False), "delay": delay})
+    begun = Facts(**spec["facts"]) if spec else None
     reading = ReadOptions(**data.reading(), keep_empty=data.dt is not None, counted=numeric_columns(spec))
-    tables = read_files(data.path or (), reading)
     torch.manual_seed(settings.seed)
-    problem = tables, data, settings.model, settings.ode, training, is_limited
-    if settings.field.kind == "equations":
-        text = read_equations(str(settings.field.path))
-        return EquationTask(EquationFitter(text, *problem, trainer.seconds))
-    return SeriesTask(SeriesFitter(*problem))
+    request = Request(
+        tables=read_files(data.path or (), reading),
+        text=read_equations(str(settings.field.path)) if settings.field.kind == "equations" else None,
+        data=data,
+        ensemble=settings.model,
+        ode=settings.ode,
+        training=training,
+        # A resumed run keeps to whether it began with a limit on its steps, whatever limit it has now.
+        is_limited=begun.limited
+        if begun
+        else bool(trainer.given("max_steps", "max_epochs") or trainer.fast_dev_run),
+        max_time=trainer.seconds,
+        begun=begun if begun and begun.search_version == SEARCH_VERSION else None,
+    )
+    return SeriesTask(fitter_for(request))
 
 
 def _arm(settings: Settings, changes: dict[str, Any], every: dict[str, dict[str, Any]]) -> Settings:

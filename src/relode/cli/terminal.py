@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import Any, TextIO
 
-from relode.identification.mechanistic.tables import TABULATED, estimate_rows
+from relode.identification.mechanistic.tables import estimate_rows, is_tabulated
 
 UNSHOWN = ("status", "versions/", "data/hash", "refined/agrees", "modes/")
 MOST_OUTPUTS = 24  # the errors of more would push the other results off the screen
@@ -44,20 +44,18 @@ def show_results(metrics: dict[str, Any], notes: list[str], folder: Path) -> Non
         for key, text in metrics.items()
         if key.endswith(("verdict", "warning", "/equations")) and isinstance(text, str)
     }
-    unshown: tuple[str, ...] = UNSHOWN
-    if "aic" in metrics:
+    headings, cells = estimate_rows(metrics)
+    if cells:
         from tabulate import tabulate
 
-        headings, cells = estimate_rows(metrics)
         table = tabulate(
             [list(map(printable, row)) for row in cells], headings, "plain", disable_numparse=True
         )
         print("", textwrap.indent(table, "  "), sep="\n")
-        unshown += TABULATED
     rows = {
-        printable(key): x
-        for key, x in metrics.items()
-        if not key.startswith(unshown) and key not in sentences
+        printable(key): value
+        for key, value in metrics.items()
+        if not (key.startswith(UNSHOWN) or key in sentences or (cells and is_tabulated(key, value)))
     }
     if len(each := [key for key in rows if key.startswith("test/rmse/")]) > MOST_OUTPUTS:
         rows = {key: x for key, x in rows.items() if key not in each}

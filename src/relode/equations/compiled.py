@@ -9,7 +9,7 @@ import numpy as np
 from relode.compiler.graph.graph import Graph, Value, concatenate
 from relode.compiler.llvm.differentiated import Differentiated
 from relode.equations.lowering import SystemLowering, weight_count
-from relode.equations.system import System
+from relode.equations.system import Dosing, System
 from relode.ode.cpu.record_slopes import Code
 from relode.timing import off_the_clock
 
@@ -27,14 +27,16 @@ class _Switching(SystemLowering):
 
 
 class Compiled:
-    """`code` observes the `quantities`, and then each network's arguments and output.
+    """`code` observes the outputs, then the argument of each one's noise if there are noise lines, the other
+    `quantities`, and each network's arguments and output. `observed` has the position of each quantity.
 
     Its parameters are the unknowns that records share, the networks' weights, the unknowns of each record, and the
-    estimated starts. `names` has None for a weight. `clock` is a column's name that stands for the time.
+    estimated starts. `names` has None for a weight. Its inputs are `inputs`, and then the rate at which each dose's
+    column flows in. `clock` is a column's name that stands for the time.
     """
 
-    def __init__(self, system: System, quantities: tuple[str, ...], clock: str | None) -> None:
-        self.system, self.quantities = system, quantities
+    def __init__(self, system: System, outputs: tuple[str, ...], clock: str | None) -> None:
+        self.system, self.quantities = system, system.quantities(outputs)
         self.arguments = [len(call.args) for call, _ in system.nets]
         self.inputs = [name for name in system.inputs if name != clock]
         shared, own = (
@@ -50,7 +52,8 @@ class Compiled:
 
         graph = Graph()
         state, parameters = graph.state(len(system.states)), graph.parameter(len(self.names))
-        inputs, doses, live = graph.input(len(self.inputs)), graph.data(len(system.doses)), graph.data(1)[0]
+        inputs = graph.input(len(self.inputs) + len(system.doses))
+        doses, live = graph.data(len(system.doses)), graph.data(1)[0]
         scales = [graph.data(2 * count + 1) for count in self.arguments]
         nets = [(parameters[rows], own) for rows, own in zip(self.nets, scales, strict=True)]
         given = {name: parameters[index] for index, name in enumerate(self.names) if name is not None}
@@ -63,12 +66,21 @@ class Compiled:
         now = _Switching(system, graph, given | {x: state[i] for i, x in enumerate(system.states)}, nets)
         now.live, now.switches = live, []
         now.define(system.order, system.definitions)
-        slopes = now.joined(system.slopes)
+        slopes = self._with_infusions(now, rates=inputs[len(self.inputs) :])
         needed = graph.needed_for([slopes.slots])
         modes = {node.first for node in needed if node.op == "mode"}
         switches = [own for own in now.switches if int(own[0].slots) in modes]
         jumped = self._jumped(now, doses)
-        observed = [now.joined(quantities), *(x for call, _ in system.nets for x in self._terms(now, call))]
+        noises = [system.noises[name].argument for name in outputs if name in system.noises]
+        observed = [
+            *(now.values[name] for name in outputs),
+            *(now(argument.tree) if argument else graph.constant(0.0) for argument in noises),
+            *(now.values[name] for name in self.quantities[len(outputs) :]),
+        ]
+        self.first_term = len(observed)
+        places = [*range(len(outputs)), *range(len(outputs) + len(noises), len(observed))]
+        self.observed = dict(zip(self.quantities, places, strict=True))
+        observed += [x for call, _ in system.nets for x in self._terms(now, call)]
 
         moving = concatenate([state, parameters, inputs, graph.time])
         layout = concatenate([moving, doses, live, *(mode for mode, *_ in switches), *scales]).slots
@@ -82,15 +94,21 @@ class Compiled:
         counts = (state, parameters, inputs, doses, sides[: len(switches)], results[3])
         self.code = Code(*(own.address for own in self._routines), *(x.slots.size for x in counts))
 
+    def _with_infusions(self, now: SystemLowering, rates: Value) -> Value:
+        system = self.system
+        slopes = {state: now.values[slope] for state, slope in zip(system.states, system.slopes, strict=True)}
+        for index, dosing in enumerate(system.dosings):
+            if dosing.may_be_spread:
+                slopes[dosing.state] += rates[index].where(_amount(now, dosing, rates[index]), 0)
+        return concatenate(list(slopes.values()))
+
     def _jumped(self, now: SystemLowering, doses: Value) -> Value:
         """Each jump reads the state before any of that row's."""
-        system, before = self.system, now.values
-        after = dict(before)
-        for index, (name, expression) in enumerate(system.jumps):
-            now.values = before | {system.doses[index]: doses[index]}
-            after[name] += doses[index].apply("equal", doses[index]).where(now(expression.tree), 0)
-        now.values = before
-        return concatenate([after[name] for name in system.states])
+        after = {state: now.values[state] for state in self.system.states}
+        for index, dosing in enumerate(self.system.dosings):
+            is_given = doses[index].apply("equal", doses[index])
+            after[dosing.state] += is_given.where(_amount(now, dosing, doses[index]), 0)
+        return concatenate(list(after.values()))
 
     @staticmethod
     def _terms(now: SystemLowering, call: Any) -> Sequence[Value]:
@@ -99,7 +117,15 @@ class Compiled:
         return now.terms[call]
 
 
+def _amount(lowering: SystemLowering, dosing: Dosing, cell: Value) -> Value:
+    before = lowering.values
+    lowering.values = before | {dosing.column: cell}
+    amount = lowering(dosing.amount.tree)
+    lowering.values = before
+    return amount
+
+
 @lru_cache(maxsize=64)
-def compiled(system: System, quantities: tuple[str, ...], clock: str | None) -> Compiled:
+def compiled(system: System, outputs: tuple[str, ...], clock: str | None) -> Compiled:
     with off_the_clock():
-        return Compiled(system, quantities, clock)
+        return Compiled(system, outputs, clock)

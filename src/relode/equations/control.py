@@ -11,10 +11,11 @@ from torch import Tensor
 
 from relode.compiler.graph.graph import Graph, Value, concatenate
 from relode.compiler.graph.interpreter import Interpreter
-from relode.equations.expressions import PI, Expression
+from relode.equations.expressions import PI, TIME, Expression
 from relode.equations.lowering import SystemLowering
+from relode.equations.parsing import is_noise_line, parse, parts_of, system_of
 from relode.equations.spelling import KEYWORDS, NAME, Statement, bare, parse_expression, statements
-from relode.equations.system import TIME, System, parse, parts_of
+from relode.equations.system import System
 from relode.errors import InputError
 
 HORIZON, RUNNING_COST, FINAL_COST = "horizon", "running_cost", "final_cost"
@@ -55,7 +56,7 @@ class ControlProblem:
         self._declared: dict[str, Declared] = {}
         self._spreads: dict[str, Expression] = {}
         own = [kept for statement in statements(text) for kept in self._read(statement)]
-        self.system = system = System([*_from_the_fit(fitted, own), *own] if fitted else own)
+        self.system = system = system_of([*_from_the_fit(fitted, own), *own] if fitted else own)
         self.states, self.controls = system.states, list(self._declared)
         self._nets = _nets_of(system, fitted)
         self._check_names(own)
@@ -248,11 +249,13 @@ def _is_at_zero(start: Statement) -> bool:
 
 
 def _from_the_fit(fitted: Fitted, own: list[Statement]) -> Iterator[Statement]:
-    """Its statements with the estimates in place of the unknowns, without its doses and the starts that are replaced."""
+    """Its statements with the estimates in place of the unknowns, without its noise, doses and replaced starts."""
     read = [statement._replace(source="the fitted equations") for statement in statements(fitted["text"])]
     given = {(bare(x.name) + x.primes, x.time is not None) for x in map(parts_of, own)}
     for statement in read:
-        name, primes, time, sign, _ = parts_of(statement)
+        if is_noise_line(parts := parts_of(statement)):
+            continue
+        name, primes, time, sign, _ = parts
         state = bare(name) + primes
         if sign == "~" and state in fitted["values"]:
             yield statement._replace(text=f"{name} = {fitted['values'][state]!r}")

@@ -7,14 +7,19 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
 from typing import NamedTuple
 
+import numpy as np
+import torch
+
 from relode.compiler.graph.functions import maximum, minimum, power
 from relode.compiler.graph.graph import Graph, Value
+from relode.compiler.graph.interpreter import Interpreter
 from relode.equations.spelling import Statement
 from relode.errors import suggest
+from relode.naming import setting
 
 ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 ORDERINGS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
-PI = ("pi", "π")
+PI, TIME = ("pi", "π"), "t"
 
 
 def _root(x: Value, exponent: Value | float) -> Value:
@@ -51,6 +56,22 @@ class Expression(NamedTuple):
             if function in (None, getattr(call.func, "id", None)):
                 yield call
 
+    def is_proportional_to(self, name: str) -> bool:
+        def reads(node: ast.expr) -> bool:
+            return name in self._replace(tree=node).names
+
+        def is_multiple(node: ast.expr) -> bool:
+            match node:
+                case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=operand):
+                    return is_multiple(operand)
+                case ast.BinOp(left=left, op=ast.Mult() | ast.Div(), right=right) if not reads(right):
+                    return is_multiple(left)
+                case ast.BinOp(left=left, op=ast.Mult(), right=right) if not reads(left):
+                    return is_multiple(right)
+            return isinstance(node, ast.Name) and node.id == name
+
+        return is_multiple(self.tree)
+
     def check(self) -> "Expression":
         error = self.statement.error
         for node in ast.walk(self.tree):
@@ -61,6 +82,13 @@ class Expression(NamedTuple):
         for call in self.calls():
             name, count = getattr(call.func, "id", ""), len(call.args)
             if name not in FUNCTIONS:
+                if _is_at_a_shifted_time(call):
+                    raise error(
+                        f"{name}(…) of the time reads as a delay, which equations cannot have. For an input, write "
+                        f"{name} "
+                        f"alone, and give its dead time as {setting('data.delay')}. For a state, use a chain of lags. "
+                        f"Or, to multiply, write {name} * (…)."
+                    )
                 hint = f"To multiply, write {name} * (…). {suggest(name, FUNCTIONS)}"
                 raise error(f"'{name}' is no function. {'Write log.' if name == 'ln' else hint}")
             least, wanted = {
@@ -71,6 +99,14 @@ class Expression(NamedTuple):
             if count < least or (not least and count != 1):
                 raise error(f"{name} takes {wanted} argument{'s' * bool(least)}, not {count}.")
         return self
+
+
+def _is_at_a_shifted_time(call: ast.Call) -> bool:
+    """As in u(t) and u(t - d)."""
+    first = call.args[0] if len(call.args) == 1 else None
+    while isinstance(first, ast.BinOp) and isinstance(first.op, ast.Add | ast.Sub):
+        first = first.left
+    return isinstance(first, ast.Name) and first.id == TIME
 
 
 class Lowering:
@@ -133,3 +169,19 @@ def literal_of(node: ast.expr) -> float | None:
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=float(number))):
             return -number
     return None
+
+
+def evaluate(
+    expression: Expression,
+    columns: Mapping[str, np.ndarray],
+    definitions: Mapping[str, Expression] | None = None,
+) -> np.ndarray:
+    """Its value in each row of the `columns`, or its one value if there are none. `definitions` come in order."""
+    graph = Graph()
+    row = graph.state(len(columns))
+    lowering = Lowering(graph, {name: row[index] for index, name in enumerate(columns)})
+    for name, definition in (definitions or {}).items():
+        lowering.values[name] = lowering(definition.tree)
+    graph.finish(lowering(expression.tree))
+    rows = torch.tensor(np.column_stack([*columns.values()] or [np.zeros(1)]), dtype=torch.float64)
+    return Interpreter(graph)({"state": rows, "time": rows[:1, :1]})[:, 0].numpy().copy()

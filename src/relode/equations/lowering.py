@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from relode.compiler.graph.graph import Graph, Value, concatenate
-from relode.equations.expressions import Expression, Lowering
-from relode.equations.system import TIME, System
+from relode.equations.expressions import TIME, Expression, Lowering
+from relode.equations.system import System
 
 # Enough for a smooth term of a few arguments, and few enough for exact sensitivities to each weight.
 NET_UNITS = 8

@@ -10,7 +10,7 @@ from relode.compiler.graph.graph import Graph, Value, concatenate
 from relode.compiler.graph.interpreter import Interpreter
 from relode.compiler.graph.module import GraphModule
 from relode.equations.lowering import SystemLowering, first_weights, unit_scales, weight_count
-from relode.equations.system import parse
+from relode.equations.parsing import parse
 from relode.errors import InputError
 from relode.ode.switches import SWITCHING
 

@@ -3,7 +3,6 @@
 import ast
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,6 +30,11 @@ _TOKEN = re.compile(
     rf"((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)|({NAME}'*)|(\*\*|[<>=!]=|[-+*/(),<>])|(\S)", re.S
 )
 _BEGINNING = re.compile(rf"(?:{NAME}'*\s*(?:\([^()]*\))?|d\S+\s*/\s*dt\S*)\s*(?:=(?!=)|~|\+=)")
+_LABEL = r"""(?:["“„][^"“”`]*["”“]|['‘][^'’`]*['’])"""
+_COMPARISON = r"\s*(==|!=|≠)\s*"
+# The last choice passes over other names whole, so that nothing within backticks is taken for a label.
+_WITH_A_LABEL = re.compile(rf"({NAME}){_COMPARISON}({_LABEL})|({_LABEL}){_COMPARISON}({NAME})|{NAME}['\"’]*")
+_LABEL_TEST = re.compile(r'(.+?) == "(.*)"')
 HINTS = {
     "=": "Write one definition on each line, and compare with ==.",
     "[": "Group with round brackets.",
@@ -73,7 +77,7 @@ def statements(text: str) -> list[Statement]:
 def _parts(line: str) -> Iterator[str]:
     """The line's statements, in plain symbols except within backticks."""
     parts = [""]
-    for piece in re.split(r"(`[^`]*`|[#;])", line):
+    for piece in re.split(r"(`[^`]*`|[#;])", _WITH_A_LABEL.sub(_as_a_name, line)):
         if piece == "#":
             break
         if piece == ";":
@@ -84,6 +88,27 @@ def _parts(line: str) -> Iterator[str]:
             plain = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{found[0].translate(POWERS)} ", piece)
             parts[-1] += re.sub(r"\s+", " ", plain.translate(str.maketrans(SYMBOLS)))
     return filter(None, (part.strip() for part in parts))
+
+
+def _as_a_name(found: re.Match[str]) -> str:
+    """A comparison with a label becomes the name of a column that is 1 where it holds, and 0 elsewhere."""
+    name, sign, label = found.group(1, 2, 3) if found[1] else found.group(6, 5, 4)
+    if not name:
+        return found[0]
+    test = f'`{bare(name)} == "{label[1:-1]}"`'
+    return test if sign == "==" else f"(1 - {test})"
+
+
+def label_test(name: str) -> tuple[str, str] | None:
+    """The column and the label, if the name stands for their comparison."""
+    found = _LABEL_TEST.fullmatch(name)
+    return (found[1], found[2]) if found else None
+
+
+def column_of(name: str) -> str:
+    """The column from which the values of a name come."""
+    test = label_test(name)
+    return test[0] if test else name
 
 
 def bare(name: str) -> str:
@@ -114,8 +139,7 @@ def parse_expression(code: str, statement: Statement) -> ast.expr:
     if depth:
         raise statement.error("its round brackets do not pair up.")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(" ".join(tokens), mode="eval").body
+        tree = ast.parse(" ".join(tokens), mode="eval").body
     except SyntaxError:
         remedy = (
             "Write a choice as: a if condition else b." if "if" in tokens else "Look for a missing operand."

@@ -15,7 +15,10 @@ UNITS = ((" days", 86400), (" h", 3600), (" min", 60), (" s", 1))
 
 
 class Trace(NamedTuple):
-    """A stretch of a record that is simulated in one go. All but `times` are (rows, outputs)."""
+    """A stretch of a record that is simulated in one go. All but `times` are (rows, outputs).
+
+    Where `sides` is -1 or 1, the data are a limit that the measurement is below or above.
+    """
 
     record: str
     held_out: bool
@@ -23,6 +26,7 @@ class Trace(NamedTuple):
     data: np.ndarray
     simulated: np.ndarray
     band: np.ndarray
+    sides: np.ndarray | None = None
 
     @property
     def style(self) -> dict[str, Any]:
@@ -30,7 +34,19 @@ class Trace(NamedTuple):
         return {"color": colour(int(self.held_out)), "label": label}
 
     def rows(self, chosen: slice) -> "Trace":
-        return Trace(self.record, self.held_out, *(values[chosen] for values in self[2:]))
+        return self._replace(
+            times=self.times[chosen],
+            data=self.data[chosen],
+            simulated=self.simulated[chosen],
+            band=self.band[chosen],
+            sides=None if self.sides is None else self.sides[chosen],
+        )
+
+    def on_side(self, column: int, side: int) -> np.ndarray:
+        """The data of that side, and NaN for the others. Side 0 is the plain measurements."""
+        return np.where(
+            (0 if self.sides is None else self.sides[:, column]) == side, self.data[:, column], np.nan
+        )
 
 
 def _shown(traces: Sequence[Trace], outputs: int) -> dict[str, list[Trace]]:
@@ -91,8 +107,20 @@ def fit_figure(traces: Sequence[Trace], outputs: Sequence[str], time: str, dated
         panel.fill_between(times, middle - band, middle + band, color="0.85", linewidth=0, label="95 % band")
         if not np.isnan(high[column]):
             panel.plot(
-                times, trace.data[:, column], "o", color=DATA, markersize=size, mew=0, label="data", zorder=3
+                times,
+                trace.on_side(column, 0),
+                "o",
+                color=DATA,
+                markersize=size,
+                mew=0,
+                label="data",
+                zorder=3,
             )
+        for side, marker, label in ((-1, "v", "below this limit"), (1, "^", "above this limit")):
+            if not np.isnan(limits := trace.on_side(column, side)).all():
+                panel.plot(
+                    times, limits, marker, color=DATA, mfc="none", markersize=size + 1, label=label, zorder=3
+                )
         panel.plot(times, middle, linewidth=max(size / 3, 0.8), **trace.style)
         panel.set_ylabel(plain(name))
 
@@ -107,7 +135,7 @@ def fit_figure(traces: Sequence[Trace], outputs: Sequence[str], time: str, dated
 
 def residual_figure(traces: Sequence[Trace], outputs: Sequence[str], time: str, dated: bool) -> Figure:
     def draw(panel: Any, trace: Trace, times: np.ndarray, column: int, size: float, name: str) -> None:
-        band, residuals = trace.band[:, column], (trace.data - trace.simulated)[:, column]
+        band, residuals = trace.band[:, column], trace.on_side(column, 0) - trace.simulated[:, column]
         panel.fill_between(times, -band, band, color="0.85", linewidth=0, label="95 % band")
         panel.axhline(0, color=DATA, linewidth=0.6)
         panel.plot(times, residuals, "o", markersize=size, mew=0, **trace.style)

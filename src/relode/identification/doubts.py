@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relode.identification.blackbox.residuals import column_means
 from relode.identification.collinearity import collinear, is_broken
 from relode.identification.facts import Facts
-from relode.identification.records.reading import Record
+from relode.identification.linear_algebra import column_means
+from relode.identification.records.record import Record
 
 RANGE_MARGIN = 0.25  # of a training range: so little beyond it is no extrapolation worth a warning
 OTHER_UNIT = 20  # times the training's step, or a share of it: hours for days are the nearest two units
@@ -18,6 +18,8 @@ DISAGREEMENT = 0.15
 USELESS = 0.7  # deviations: an error that leaves half of the variance
 # The warm-up is not followed if it is missed by this many times the usual error, and by this many deviations.
 MISFIT, LEAST_MISFIT = 3.0, 0.05
+
+Warn = Callable[[str], None]
 
 
 class Doubt(NamedTuple):
@@ -98,7 +100,7 @@ def about_warmup(is_misfit: np.ndarray) -> Doubt:
     )
 
 
-def marked(doubts: Sequence[Doubt], where: Callable[[int], str], warn: Callable[[str], None]) -> np.ndarray:
+def marked(doubts: Sequence[Doubt], where: Callable[[int], str], warn: Warn) -> np.ndarray:
     """Each row's marks as text, and a warning for each doubt that has a row."""
     marks, reasons = np.full(len(doubts[0].rows), "", object), dict[str, np.ndarray]()
     for rows, mark, sentence in doubts:

@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -11,30 +11,32 @@ import torch
 from torch import nn
 
 from relode.folder import check_finite
-from relode.identification.blackbox.fitter import SeriesFitter
+from relode.identification.fitters import fitter_for
 from relode.identification.keywords import (
     Keywords,
     as_config,
     checked,
     equation_text,
-    keyword_errors,
     ode_options,
 )
-from relode.identification.mechanistic.fitter import EquationFitter
 from relode.identification.options import usual_test_fraction
 from relode.identification.records.frames import Source, column_names, index_time, read_tables, sources_of
-from relode.identification.result import Configs, EquationResult, FitResult, SeriesResult
+from relode.identification.request import Request
+from relode.identification.result import Configs, FitResult
 from relode.keys import resolved
 from relode.models.checkpoints import versions
 from relode.models.refinement import Metrics
+from relode.naming import python_names
+from relode.ode.own_defaults import OwnDefaults
 from relode.ode.solvers import Adaptive, FixedStep
 from relode.optim.options import TrainingOptions
 from relode.optim.stages.progress import Progress
-from relode.optim.stages.sequence import Problem, StageSequence
+from relode.optim.stages.sequence import StageSequence
 
 SECONDS_BEFORE_PROGRESS = 2.0  # a shorter fit is over before anyone wonders about it
 
 
+@python_names()
 def fit(
     data: Source | Sequence[Source],
     *,
@@ -42,8 +44,11 @@ def fit(
     outputs: Sequence[str | int] | str | None = None,
     inputs: Sequence[str | int] | str | None = None,
     dt: float | None = None,
-    group: str | int | None = None,
-    hold: str | None = None,
+    group: str | int | Sequence[str | int] | None = None,
+    where: str | None = None,
+    long: Sequence[str | int] | None = None,
+    timezone: str | None = None,
+    hold: str | Sequence[str] | None = None,
     test_fraction: float | None = None,
     residuals: str | None = None,
     saturation: bool | None = None,
@@ -64,7 +69,8 @@ def fit(
 ) -> FitResult:
     """Fit an ODE to measurements over time, and score it by free simulation of held-out rows.
 
-    It gives the numbers of `relode data=series`, and writes no file. None leaves a choice to relode.
+    It gives the numbers of `relode data=series`. It writes no file and changes no global state, so threads can each
+    run their own. None leaves a choice to relode.
 
     Args:
         data: A DataFrame, a path or a glob, or a list of them with one or more records in each. It is not changed.
@@ -73,8 +79,12 @@ def fit(
         outputs: The measured columns; by default all other columns of numbers.
         inputs: The columns that drive the system.
         dt: The time between rows, in place of `time`.
-        group: The column that tells records apart.
-        hold: How inputs run between rows: "zoh" (the default), "linear" or "cubic".
+        group: The column or columns that tell records apart.
+        where: The rows whose outputs are measurements, as in 'MDV == 0 and site == "liver"'.
+        long: The two columns of a long table: that which names the output, and that of its values.
+        timezone: That of dates without a UTC offset, such as "Europe/Berlin".
+        hold: How all inputs, or each, run between rows: "zoh", "linear" or "cubic". With `equations` or `field` it
+            follows the column, and otherwise it is "zoh".
         test_fraction: The share of the data that is held out: 0.2, or with `equations` none.
         residuals: The errors that are squared: "scaled" (the default), "raw" or "log".
         saturation: False fits an output that rests at its extreme as it is.
@@ -92,18 +102,21 @@ def fit(
         max_time: Seconds after which training ends with the best model so far.
         progress: Whether a long fit shows its progress on stderr.
         field: A module of your own with forward(t, y) or forward(t, y, u). A copy is fitted.
-        equations: Typed equations, as text or as a Path to a file. The result then has `parameters`.
+        equations: Typed equations, as text or as a Path to a file. With them or a `field`, the result has
+            `parameters`.
     """
     sources, text = sources_of(data), equation_text(equations, field)
     if test_fraction is None:
         test_fraction = usual_test_fraction(is_typed=text is not None)
     time = index_time(sources[0]) if time is None and dt is None else time
-    named = {"time": time, "outputs": outputs, "inputs": inputs, "group": group}
+    named = {"time": time, "outputs": outputs, "inputs": inputs, "group": group, "long": long}
     keywords: Keywords = checked(
         Keywords,
         **{role: column_names(sources[0], given) for role, given in named.items()},
         dt=dt,
-        hold=hold,
+        where=where,
+        timezone=timezone,
+        hold=list(hold) if isinstance(hold, tuple) else hold,
         test_fraction=test_fraction,
         residuals=residuals,
         saturation=saturation,
@@ -117,48 +130,43 @@ def fit(
         max_time=max_time,
     )
     ode = ode_options(field, solver, hidden, activation, is_typed=text is not None)
-    wanted = [*keywords.time_columns, keywords.group, *(keywords.inputs or ()), *(keywords.outputs or ())]
-    tables = read_tables(sources, wanted, dt is not None)
-    training = TrainingOptions(keywords.seed, allows_gauss_newton=ode.allows_gauss_newton)
-    paths = [str(Path(x).expanduser().absolute()) for x in sources if not hasattr(x, "columns")]
-    config, limit = as_config(keywords, ode, paths), keywords.max_time or math.inf
-    dtype = torch.get_default_dtype()
-    try:
-        torch.set_default_dtype(torch.float64)
-        with keyword_errors(), torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
-            torch.manual_seed(keywords.seed)
-            if text is None:
-                fitter = SeriesFitter(tables, keywords, keywords, ode, training)
-                sequence = _train(fitter, limit, progress)
-                metrics = _metrics(fitter, sequence, fitter.score)
-                used = resolved(config, fitter.settings() | sequence.settings())
-                return SeriesResult(fitter.evaluation, metrics, fitter.notes, Configs(config, used))
-            typed = EquationFitter(text, tables, keywords, keywords, ode, training, max_time=limit)
-            sequence, report = _train(typed, limit, progress), typed.report()
-            metrics = _metrics(typed, sequence, lambda: report.scores)
-            used = resolved(config, typed.settings() | sequence.settings())
-            return EquationResult(report, metrics, typed.notes, Configs(config, used))
-    finally:
-        torch.set_default_dtype(dtype)
-
-
-def _metrics(
-    fitter: SeriesFitter | EquationFitter, sequence: StageSequence, score: Callable[[], Metrics]
-) -> Metrics:
-    metrics: Metrics = {"status": "finished"} | {f"versions/{name}": x for name, x in versions().items()}
-    metrics |= {"data/hash": fitter.data_hash} | sequence.results(score)
+    wanted = [
+        *keywords.time_columns,
+        *keywords.group_columns,
+        *(keywords.inputs or ()),
+        *(keywords.outputs or ()),
+    ]
+    request = Request(
+        tables=read_tables(sources, wanted, has_dt=dt is not None, timezone=keywords.timezone),
+        text=text,
+        data=keywords,
+        ensemble=keywords,
+        ode=ode,
+        training=TrainingOptions(keywords.seed, allows_gauss_newton=ode.allows_gauss_newton),
+        max_time=keywords.max_time or math.inf,
+    )
+    generator = torch.Generator().manual_seed(keywords.seed)
+    with torch.inference_mode(False), torch.enable_grad(), OwnDefaults(torch.float64, generator):
+        fitter = fitter_for(request)
+        sequence = StageSequence(fitter, seed=generator.manual_seed)
+        _train(sequence, request.max_time, progress)
+        metrics: Metrics = {"status": "finished"} | {f"versions/{name}": x for name, x in versions().items()}
+        metrics |= {"data/hash": fitter.data_hash} | sequence.results(fitter.score)
     check_finite(metrics, "The model was fitted, but")
-    return metrics
+    paths = [str(Path(x).expanduser().absolute()) for x in sources if not hasattr(x, "columns")]
+    config = as_config(keywords, ode, paths)
+    configs = Configs(typed=config, resolved=resolved(config, fitter.settings() | sequence.settings()))
+    return FitResult(fitter.model, fitter.findings, metrics, fitter.notes, configs)
 
 
-def _train(fitter: Problem, max_time: float, shows_progress: bool) -> StageSequence:
-    sequence = StageSequence(fitter)
+def _train(sequence: StageSequence, max_time: float, shows_progress: bool) -> None:
     with closing(Progress(sys.stderr, shows_progress, SECONDS_BEFORE_PROGRESS)) as progress:
         while run := sequence.run:
             run.advance(sequence.step)
             sequence.step += 1
             progress.show_stage(run)
             if is_late := sequence.seconds >= max_time:
-                fitter.notes.append(f"Training was cut short by max_time, after {sequence.step} step(s).")
+                sequence.problem.notes.append(
+                    f"Training was cut short by max_time, after {sequence.step} step(s)."
+                )
             sequence.move_on(give_up=is_late)
-    return sequence

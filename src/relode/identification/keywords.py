@@ -1,11 +1,9 @@
-"""The keywords of `relode.fit`: as options, as a run's config, and in error messages."""
+"""The keywords of `relode.fit`: as options, and as a run's config."""
 
 import copy
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,7 +11,7 @@ from torch import nn
 
 from relode.equations.files import read_equations
 from relode.equations.module import Equations
-from relode.errors import InputError, RelodeError
+from relode.errors import InputError
 from relode.identification.options import EnsembleOptions, RecordOptions
 from relode.models.options import FieldOptions, GradientOptions, OdeOptions, SolverOptions
 from relode.ode.solvers import Adaptive, FixedStep
@@ -93,35 +91,3 @@ def as_config(keywords: Keywords, ode: OdeOptions, paths: list[str]) -> dict[str
         "data": data,
         "model": {"kind": "resnet", **keywords.given(*EnsembleOptions.model_fields)},
     }
-
-
-_NAMES = "|".join([*Keywords.model_fields, "hidden", "activation"])
-_KEY = re.compile(rf"('?)\b(?:data|model|field)\.({_NAMES})\b(?:=(\[[^]]*\]|\w+))?\1")
-_READING = re.compile(r"(?<=\. )[^.]*\bdata\.(?:header|decimal|date_format|sheet|encoding)\b.*")
-
-
-def in_keywords(message: str) -> str:
-    """A message of the command, with each config key written as the keyword of `relode.fit`."""
-
-    def keyword(found: re.Match[str]) -> str:
-        _, name, value = found.groups()
-        if value in ("true", "false"):
-            value = value.capitalize()
-        elif value and value.islower():
-            value = f'"{value}"'
-        return f"{name}={value}" if value else name
-
-    message = re.sub(r"(?<=time zone), as in data\.timezone.*", " with pandas' tz_localize.", message)
-    message = message.replace("set data.timezone.", "give the times their zone with pandas' tz_localize.")
-    message = _READING.sub("Read or convert it with pandas, and pass the DataFrame.", message)
-    message = re.sub(r"(more|fewer) solver\.steps", r"\1 steps, as in solver=FixedStep(steps=…)", message)
-    return _KEY.sub(keyword, message).replace("data.decimal", "the decimal mark in pandas")
-
-
-@contextmanager
-def keyword_errors() -> Iterator[None]:
-    try:
-        yield
-    except RelodeError as error:
-        error.args = (in_keywords(str(error)),)
-        raise

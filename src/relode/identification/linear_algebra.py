@@ -1,10 +1,13 @@
-"""A field's Jacobians, and a linear ODE made stable."""
+"""A field's Jacobians, a linear ODE made stable, and means over the cells that are measured."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
+
+MAD_TO_DEVIATION = 1.4826  # for a normal distribution
 
 
 def jacobians(field: Callable[..., Tensor], points: Tensor, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -25,3 +28,14 @@ def stabilised(matrix: np.ndarray, growth: float, fastest: float) -> np.ndarray:
     if (stable == rates).all():
         return matrix
     return np.column_stack([(modes * stable @ np.linalg.pinv(modes)).real, matrix[:, width:]])
+
+
+@np.errstate(invalid="ignore")
+def column_means(values: np.ndarray) -> np.ndarray:
+    return np.nansum(values, 0) / (~np.isnan(values)).sum(0)
+
+
+def rms(errors: np.ndarray) -> float:
+    """Over the cells that are measured, safe from overflow."""
+    size = float(np.nanmax(np.abs(errors))) or 1.0
+    return size * math.sqrt(np.nanmean((errors / size) ** 2))

@@ -1,11 +1,21 @@
 """What a user can say about a series and its model. Nothing here loads PyTorch."""
 
 from typing import Annotated, Literal
+from zoneinfo import ZoneInfo
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from relode import limits
 from relode.options import Column, Columns, NotNegative, Options, Positive, Share, Whole, listed
+
+Hold = Literal["zoh", "linear", "cubic"]
+
+
+def _zone(name: str) -> str:
+    try:
+        return ZoneInfo(name).key
+    except (LookupError, ValueError, OSError):
+        raise ValueError("it is no time zone, such as Europe/Berlin, America/New_York or UTC") from None
 
 
 def usual_test_fraction(is_typed: bool) -> float:
@@ -18,8 +28,11 @@ class RecordOptions(Options):
     dt: Positive | None = None
     inputs: Columns | None = None
     outputs: Columns | None = None
-    group: Column | None = None
-    hold: Literal["zoh", "linear", "cubic"] | None = None
+    group: Column | list[Column] | None = None
+    where: str | None = None
+    long: Annotated[list[Column], Field(min_length=2, max_length=2)] | None = None
+    timezone: Annotated[str, AfterValidator(_zone)] | None = None
+    hold: Hold | list[Hold] | None = None
     residuals: Literal["scaled", "raw", "log"] | None = None
     saturation: bool | None = None
     outliers: bool | None = None
@@ -29,6 +42,10 @@ class RecordOptions(Options):
     @property
     def time_columns(self) -> list[int | str]:
         return [] if self.time is None else listed(self.time)
+
+    @property
+    def group_columns(self) -> list[int | str]:
+        return [] if self.group is None else listed(self.group)
 
 
 class EnsembleOptions(Options):

@@ -4,8 +4,6 @@ import html
 import os
 import pickle
 import textwrap
-import warnings
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,25 +14,30 @@ from matplotlib.figure import Figure
 from tabulate import tabulate
 
 from relode import limits
-from relode.data.files import Table, write_table
-from relode.errors import AccuracyWarning, InputError
-from relode.figures.style import Figures, save_figure
+from relode.data.files import write_table
+from relode.errors import InputError
+from relode.figures.style import save_figure
 from relode.folder import CONFIG, EQUATIONS, MODEL, RESOLVED, locked, write_metrics, write_yaml
-from relode.identification.blackbox.evaluation import Evaluation
-from relode.identification.blackbox.model import SeriesModel
-from relode.identification.blackbox.predicting import predict_series
-from relode.identification.keywords import keyword_errors
-from relode.identification.mechanistic import drawing
-from relode.identification.mechanistic.model import EquationModel
-from relode.identification.mechanistic.predicting import predict_equations
-from relode.identification.mechanistic.report import Report
-from relode.identification.mechanistic.tables import estimate_rows
+from relode.identification.mechanistic.tables import CORRELATIONS, PARAMETERS, estimate_rows
+from relode.identification.model import FittedModel, called_from_python
+from relode.identification.predicting import predict
 from relode.identification.records.frames import Source, read_tables, sources_of
+from relode.identification.request import Findings
 from relode.models.checkpoints import describe, write_checkpoint
 from relode.storage import write_bytes
 
 # The metrics that a printed result shows, by the start of their keys.
-SCORES = ("derived", "model/", "train/rmse", "val/rmse", "test/rmse", "test/co", "test/linear", "aic")
+SCORES = (
+    "model/",
+    "delay/",
+    "train/rmse",
+    "train/nll",
+    "val/rmse",
+    "test/rmse",
+    "test/co",
+    "test/linear",
+    "aic",
+)
 Shown = tuple[list[str], list[list[str]]]  # headings and rows
 
 
@@ -46,26 +49,33 @@ class Configs(NamedTuple):
 
 
 class FitResult:
-    """A fitted `model`, with the `verdict`, `metrics` and `notes` that the command would give."""
+    """A fitted `model`, with the `verdict`, `metrics` and `notes` that the command would give.
 
-    model: SeriesModel | EquationModel
+    The notes include the warnings among the metrics.
+    """
 
-    def __init__(self, metrics: dict[str, Any], notes: list[str], configs: Configs) -> None:
+    def __init__(
+        self,
+        model: FittedModel,
+        findings: Findings,
+        metrics: dict[str, Any],
+        notes: list[str],
+        configs: Configs,
+    ) -> None:
+        self.model, self.metrics, self._findings = model, metrics, findings
         self.verdict: str = metrics["verdict"]
-        self._metrics, self._notes = metrics, notes
+        doubts = [text for key, text in metrics.items() if key.endswith("/warning") and isinstance(text, str)]
+        self.notes = list(dict.fromkeys([*notes, *doubts]))
         self._config, self._resolved = configs
 
-    @property
-    def metrics(self) -> dict[str, Any]:
-        return self._metrics
+    @cached_property
+    def parameters(self) -> pd.DataFrame:
+        """Each unknown's `estimate`, `standard_error`, and the `low` and `high` ends of its 95 % interval."""
+        return pd.DataFrame(self._table(PARAMETERS)).set_index("parameter")
 
-    @property
-    def notes(self) -> list[str]:
-        """With the warnings among the metrics."""
-        doubts = [
-            text for key, text in self._metrics.items() if key.endswith("/warning") and isinstance(text, str)
-        ]
-        return list(dict.fromkeys([*self._notes, *doubts]))
+    @cached_property
+    def correlations(self) -> pd.DataFrame:
+        return pd.DataFrame(self._table(CORRELATIONS)).set_index("").rename_axis(None)
 
     def predict(self, data: Source, warmup: int | None = None) -> pd.DataFrame:
         """Estimate each record's state from its first `warmup` rows, and simulate the other rows freely.
@@ -73,16 +83,18 @@ class FitResult:
         By default the warm-up is the leading rows that have outputs. The result has a row for each row of `data`,
         under the same index, and `attrs["notes"]` says how they were read.
         """
-        facts, notes, doubts, sources = self.model.facts, list[str](), list[str](), sources_of(data)
+        facts, notes, sources = self.model.facts, list[str](), sources_of(data)
         if len(sources) > 1:
             raise InputError("predict takes one DataFrame or path. Call it once for each.")
         warmup = None if warmup is None else limits.check_count("warmup", warmup, limits.GRID)
-        with keyword_errors(), torch.no_grad():
-            wanted = [*facts.keys, *self.model.inputs, *facts.outputs]
-            ((_, table),) = read_tables(sources, wanted, facts.dt is not None)
-            result = pd.DataFrame(self._predicted(table, warmup, notes, doubts.append))
-        for doubt in doubts:
-            warnings.warn(doubt, AccuracyWarning, stacklevel=2)
+        wanted, timezone = (
+            [*facts.keys, *self.model.inputs, *facts.outputs],
+            self._config["data"].get("timezone"),
+        )
+        wants_band = self._config["model"].get("ensemble", 1) > 1
+        with called_from_python() as doubts, torch.no_grad():
+            ((_, table),) = read_tables(sources, wanted, has_dt=facts.dt is not None, timezone=timezone)
+            result = pd.DataFrame(predict(self.model, table, warmup, wants_band, notes, doubts.append))
         for name in [name for name in facts.keys if name in result]:
             if isinstance(sources[0], pd.DataFrame):
                 position = table.names.index(table.find(name))
@@ -90,7 +102,7 @@ class FitResult:
                 result[name] = sources[0].iloc[:, position].array if is_column else None
                 result = result if is_column else result.drop(columns=name)
             elif name == facts.time:
-                times, is_dated = table.times(name)
+                times, is_dated = table.times(name, expects_dates=facts.dated)
                 result[name] = pd.to_datetime(times, unit="s") if is_dated else times
         if isinstance(sources[0], pd.DataFrame):
             result.index = sources[0].index
@@ -99,7 +111,7 @@ class FitResult:
 
     def plot(self, name: str = "fit") -> Figure:
         """One of the command's figures. By default the data, the simulation with its band, and the split."""
-        if name not in (figures := self._figures()):
+        if name not in (figures := self._findings.figures()):
             raise InputError(f"There is no figure '{name}'. Choose from: {', '.join(figures)}.")
         figure = figures[name]
         assert isinstance(figure, Figure)
@@ -115,9 +127,12 @@ class FitResult:
             write_yaml(folder / CONFIG, content["config"])
             write_yaml(folder / RESOLVED, self._resolved)
             write_checkpoint(folder / MODEL, content)
-            for name, figure in self._figures().items():
+            for name, figure in self._findings.figures().items():
                 save_figure(folder, name, figure)
-            self._save_more(folder)
+            for name, columns in self._findings.tables().items():
+                write_table(folder / name, columns)
+            if text := content["spec"].get("text"):
+                write_bytes(folder / EQUATIONS, text.encode(errors="replace"))
             write_metrics(folder, self.metrics)
         return folder
 
@@ -136,105 +151,38 @@ class FitResult:
             [*tables, *(f"<p>{html.escape(sentence)}</p>" for sentence in (*self.notes, self.verdict))]
         )
 
-    def _numbers(self, starts: tuple[str, ...]) -> Shown:
-        own = self.metrics.items()
-        return [], [[key, f"{x:.6g}"] for key, x in own if key.startswith(starts) and not isinstance(x, str)]
-
-    def _save_more(self, folder: Path) -> None:
-        pass
-
-    def _tables(self) -> list[Shown]:
-        raise NotImplementedError
-
-    def _figures(self) -> Figures:
-        raise NotImplementedError
-
-    def _content(self, folder: Path) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _predicted(
-        self, table: Table, warmup: int | None, notes: list[str], warn: Callable[[str], None]
-    ) -> dict:
-        raise NotImplementedError
-
-
-class SeriesResult(FitResult):
-    model: SeriesModel
-
-    def __init__(
-        self, evaluation: Evaluation, metrics: dict[str, Any], notes: list[str], configs: Configs
-    ) -> None:
-        super().__init__(metrics, notes, configs)
-        self.model, self._evaluation = evaluation.model, evaluation
+    def _table(self, name: str) -> dict[str, Any]:
+        if name not in (tables := self._findings.tables()):
+            raise AttributeError(
+                "Only a fit of typed equations, or of a field of your own, has a table of estimates."
+            )
+        return tables[name]
 
     def _tables(self) -> list[Shown]:
-        _, numbers = self._numbers(("parameters/", "standard_error/", "delay/", *SCORES))
-        tables: list[Shown] = [([], [["model/form", self.model.form], *numbers])]
-        if equations := self.metrics.get("model/equations"):
-            tables.append(([], [[line] for line in equations.split("; ")]))
-        return tables
-
-    def _figures(self) -> Figures:
-        return self._evaluation.figures()
+        scores = [
+            [key, value if isinstance(value, str) else f"{value:.6g}"]
+            for key, value in self.metrics.items()
+            if key.startswith(SCORES) and key != "model/equations"
+        ]
+        found = self.metrics.get("model/equations")
+        tables = [
+            estimate_rows(self.metrics),
+            ([], scores),
+            ([], [[x] for x in found.split("; ")] if found else []),
+        ]
+        return [table for table in tables if table[1]]
 
     def _content(self, folder: Path) -> dict[str, Any]:
         content = describe(self.model, self._config)
-        if own := self.model.equations:
+        if self.model.kind == "equations":
+            field = {"kind": "equations", "path": str((folder / EQUATIONS).absolute())}
+            content["config"] = self._config | {"field": field}
+        elif module := content["spec"]["equations"]:
             content["spec"]["equations"] = {
-                "_target_": own["_target_"],
-                "_pickle_": _pickled(own["_module_"]),
+                "_target_": module["_target_"],
+                "_pickle_": _pickled(module["_module_"]),
             }
         return content
-
-    def _predicted(
-        self, table: Table, warmup: int | None, notes: list[str], warn: Callable[[str], None]
-    ) -> dict:
-        has_std = self._config["model"].get("ensemble", 1) > 1
-        return predict_series(self.model, table, warmup, has_std, notes, warn)
-
-
-class EquationResult(FitResult):
-    """The profiles are computed when `parameters` or `metrics` are first read."""
-
-    model: EquationModel
-
-    def __init__(self, report: Report, metrics: dict[str, Any], notes: list[str], configs: Configs) -> None:
-        super().__init__(metrics, notes, configs)
-        self.model, self._report = report.model, report
-
-    @cached_property
-    def metrics(self) -> dict[str, Any]:
-        return self._metrics | self._report.metrics()
-
-    @cached_property
-    def parameters(self) -> pd.DataFrame:
-        """Each unknown's `estimate`, `standard_error`, and the `low` and `high` ends of its 95 % interval."""
-        return pd.DataFrame(self._report.parameters()).set_index("parameter")
-
-    @cached_property
-    def correlations(self) -> pd.DataFrame:
-        names, matrix = self._report.correlations()
-        return pd.DataFrame(matrix, names, names)
-
-    def _tables(self) -> list[Shown]:
-        return [estimate_rows(self.metrics), self._numbers(SCORES)]
-
-    def _figures(self) -> Figures:
-        return drawing.figures(self._report)
-
-    def _content(self, folder: Path) -> dict[str, Any]:
-        field = {"kind": "equations", "path": str((folder / EQUATIONS).absolute())}
-        return describe(self.model, self._config | {"field": field})
-
-    def _save_more(self, folder: Path) -> None:
-        write_bytes(folder / EQUATIONS, self.model.text.encode(errors="replace"))
-        for name, columns in self._report.tables().items():
-            write_table(folder / name, columns)
-
-    def _predicted(
-        self, table: Table, warmup: int | None, notes: list[str], warn: Callable[[str], None]
-    ) -> dict:
-        return predict_equations(self.model, table, warmup, notes, warn)
 
 
 def _pickled(field: torch.nn.Module) -> bytes:

@@ -22,6 +22,7 @@ from relode import limits
 from relode.errors import InputError, RelodeError
 from relode.folder import CONFIG, LAST, MODEL
 from relode.models.base import Model, rebuild
+from relode.models.migration import migrate
 from relode.storage import write_bytes
 from relode.targets import check_trusted, risk
 
@@ -104,6 +105,12 @@ def read_checkpoint(path: Path, trust: bool) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: it lacks its {', '.join(sorted(missing))}.")
     if not isinstance(content["config"], dict):
         raise InputError(f"{path} is damaged: its config is no mapping.")
+    try:
+        migrate(content)
+    except (TypeError, LookupError, AttributeError) as error:
+        raise InputError(
+            f"{path} is damaged: its model is not one of format {content['format']}: {error!r}."
+        ) from None
     return content
 
 

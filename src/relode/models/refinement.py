@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from relode.errors import SolveError, enumerated
+from relode.naming import for_caller, more_steps
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import Adaptive
 
@@ -46,7 +47,11 @@ def refined(
     metrics["refined/agrees"] = not changes
     if changes:
         is_adaptive = isinstance(integrator.solver, Adaptive)
-        remedy = "tighter tolerances" if is_adaptive else "more solver.steps, or solver=rk4"
+        remedy = (
+            "tighter tolerances"
+            if is_adaptive
+            else for_caller(command="more solver.steps, or solver=rk4", python=more_steps())
+        )
         metrics["refined/warning"] = (
             f"Under a much finer solver {enumerated(changes)}: the model has overfitted "
             f"its discretisation. Its predictions use the solver it was trained with, so they stand, but its field "

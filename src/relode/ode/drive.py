@@ -1,5 +1,6 @@
 """External inputs as a polynomial on each interval between output times."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from torch import Tensor
 from relode.errors import InputError, suggest
 from relode.ode.step_time import spread
 
-HOLDS = ("zoh", "linear", "cubic")
+DEGREES = {"zoh": 0, "linear": 1, "cubic": 3}
+HOLDS = tuple(DEGREES)
 
 
 class Drive:
@@ -59,6 +61,26 @@ class Drive:
         for coefficient in reversed(lower):
             value = value * spread(fraction, state) + coefficient
         return value.expand(*state.shape[:-1], -1)
+
+
+def row_coefficients(times: np.ndarray, inputs: np.ndarray, holds: Sequence[str]) -> np.ndarray:
+    """(rows, degree + 1, inputs): a `Drive`'s coefficients from each row to the next, with a hold for each input.
+
+    A repeated time with another value is a jump: the signal ends at one value and goes on at the other.
+    """
+    coefficients = np.zeros((len(times), 1 + max(map(DEGREES.__getitem__, holds), default=0), len(holds)))
+    coefficients[:, 0] = inputs
+    for column, (hold, values) in enumerate(zip(holds, inputs.T, strict=True)):
+        if hold == "zoh":
+            continue
+        jumps = np.flatnonzero((np.diff(times) == 0) & (np.diff(values) != 0)) + 1
+        for rows in np.split(np.arange(len(times)), jumps):
+            knots = rows[np.diff(times[rows], append=np.inf) > 0]
+            if hold == "linear":
+                coefficients[knots[:-1], 1, column] = np.diff(values[knots])
+            elif len(knots) > 1:
+                coefficients[knots[:-1], :, column] = _spline(times[knots], values[knots])
+    return coefficients
 
 
 def _spline(times: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -95,6 +95,10 @@ class Task:
         """Further files for the run's folder: the columns of each, by its name."""
         return {}
 
+    def texts(self) -> dict[str, str]:
+        """The same for files of text."""
+        return {}
+
     def close(self) -> None:
         """Release what the data hold, once nothing more is read."""
 

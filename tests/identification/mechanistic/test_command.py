@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import relode
 
@@ -81,3 +82,58 @@ def test_a_fit_resumes_to_the_same_bits(drug, check_resuming, undrawn):
 )
 def test_settings_that_cannot_apply_are_refused(drug, refusal, setting, message):
     assert message in refusal(*drug, setting)
+
+
+def test_the_reports_page_shows_the_equations_and_the_estimates_as_text(drug, run, undrawn):
+    Path("drug.ode").write_text(TEXT + "  # <b>rates</b>")
+    result = run(*drug)
+    run("action=report", f"run={result.folder}", "output=report")
+    page = next(Path("report").glob("*.html")).read_text()
+    assert "conc&#39; = ka * gut - ke * conc\n" in page and "&lt;b&gt;rates" in page and "<b>" not in page
+    assert "95 % low" in page and f"<td>ka</td><td>{result.metrics['parameters/ka']:.6g}</td>" in page
+
+
+def test_rows_are_chosen_on_the_command_line_and_again_when_predicting(drug, run, undrawn):
+    frame = pd.read_csv("drug.csv").assign(what="conc", site="arm", lab=1)
+    pd.concat([frame, frame.assign(site="leg", dose=None, conc=9.0)]).rename(
+        columns={"conc": "value"}
+    ).to_csv("drug.csv")
+    chosen = ["data.long=[what,value]", "data.group=[lab,what]", 'data.where=site == "arm" and hours < 9']
+    result = run(*drug, *chosen)
+    assert result.metrics["parameters/ke"] == pytest.approx(0.3, rel=0.02)
+    run("action=predict", f"run={result.folder}", "input=drug.csv", "output=out.csv")
+    found = pd.read_csv("out.csv")
+    assert (
+        found.conc.tolist() == pytest.approx(level(found.hours, 4).tolist(), abs=0.03)
+        and "warning" not in found
+    )
+
+
+def test_a_likelihood_passes_the_gradient_test_and_resumes(drug, run, check_resuming, undrawn):
+    Path("drug.ode").write_text(TEXT + "\nconc ~ normal(a + b * conc); a ~ 0.1; b ~ 0.1 in [0, 1]")
+    assert run("action=gradcheck", *drug).metrics["gradcheck/passed"]
+    check_resuming(drug, {0: signal.SIGINT})
+
+
+def test_a_run_without_unknowns_is_saved(drug, run, refusal, undrawn):
+    Path("drug.ode").write_text(TEXT.replace("ka ~ 1", "ka = 2").replace("ke ~ 0.1", "ke = 0.3"))
+    result = run(*drug)
+    assert result.metrics["train/rmse"] == pytest.approx(0.01, rel=0.3)
+    assert relode.load(result.folder).simulate([0, 1], inputs=[4, np.nan]).outputs[1] == pytest.approx(
+        level(1, 4)
+    )
+    assert "no unknown" in refusal("action=gradcheck", *drug)
+
+
+@pytest.mark.parametrize("suffix", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_the_exported_step_follows_the_equations(saved, lag, run, undrawn, suffix):
+    Path("lag.ode").write_text("x' = k * (u - x); y = g * x; k ~ 2; g = 3")
+    folder = run(*saved(lag.assign(y=3 * lag.y)), "field=equations", "field.path=lag.ode").folder
+    assert "within" in run("action=export", f"run={folder}", f"output=step.{suffix}").out
+    if suffix == "pt2":
+        state, inputs, dt = torch.tensor([[[0.5], [0.5]], [[1], [1]], [[0.3], [9]]], dtype=torch.float64)
+        state, output = torch.export.load("step.pt2").module()(state, inputs, dt)
+        assert (state[0].item(), output[0].item() / 3) == pytest.approx(
+            [1 - 0.5 * np.exp(-0.3)] * 2, rel=1e-5
+        )
+        assert state[1].isnan()

@@ -17,15 +17,6 @@ def record(seed, start=1.0):
     return pd.DataFrame({"t": t, "u": 2.0, "x": x + 0.02 * np.random.default_rng(seed).normal(size=80)})
 
 
-@pytest.mark.parametrize("value", [-127, 999])
-def test_a_wild_reading_is_named_and_logarithms_are_not_advised(value):
-    frame = record(0)
-    assert "wild" not in " ".join(relode.fit(frame, time="t", equations=TEXT).notes)
-    frame.loc[50, "x"] = value
-    notes = " ".join(relode.fit(frame, time="t", equations=TEXT).notes)
-    assert f"'x' is {value} in row 50" in notes and "residuals=log" not in notes
-
-
 def test_a_warmup_that_the_equations_cannot_follow_warns():
     result, other = relode.fit(record(0), time="t", equations=TEXT), record(1, start=6)
     assert "warning" not in result.predict(other, warmup=40)

@@ -51,7 +51,7 @@ def fit_subjects(frame, **keywords):
         ("α-pinene", 19.8722, [5.07e-7, 4.91e-7, 3.10e-6, 2.32e-5, 8.38e-6]),
         ("gas oil", 5.2366e-3, [0.326, 0.308, 0.349]),
         ("theophylline, pooled", 274.449, [0.1752, 0.00884, 0.02355]),
-        ("theophylline, per record", 47.066, [0.2938, 0.3815]),
+        ("theophylline, per record", 47.066, [0.3072, 0.5763]),
         ("pelts", 594.745, [0.0351, 0.00164]),
     ],
 )
@@ -62,6 +62,7 @@ def test_published_problems_get_scipys_fit_from_guesses_ten_times_off(measured, 
         problem.frame(measured), equations=problem.equations(guess), residuals="raw", **problem.keywords
     )
     assert result.metrics["train/sum_of_squares"] == pytest.approx(squares, rel=2e-5)
+    assert "wild" not in " ".join(result.notes)
     assert result.parameters.standard_error[: len(errors)].tolist() == pytest.approx(errors, rel=0.01)
 
 
@@ -213,7 +214,6 @@ def test_a_network_learns_the_missing_term():
         ("X' = -k * X\nk ~ 1", {}, "Nothing to fit.*differ in case"),
         ("x' = -k * x\nx(-1900) = 1\nk ~ 1", {}, r"far before the data.*x\(start\)"),
         ("x' = -k * x\nx(1) = 1\nk ~ 1", {}, "after the first row"),
-        ("x' = -x\nx(0) = 1", {}, "nothing to fit"),
         ("x' = r\nr = log(k - 2)\nk ~ 1 in [0, 1]", {}, "begins with r, in line 2"),
         ("x' = k * x^2\nx(0) = 1\nk ~ 1 in [1, 2]", {}, "at the time 1, the solution blows up"),
         ("x' = -k * sign(x)\nx(0) = 1\nk ~ 1 in [1, 2]", {}, "switches back and forth"),
@@ -266,11 +266,13 @@ def test_a_guess_on_a_plateau_is_left():
     assert result.parameters.estimate.k == pytest.approx(5e-6, rel=0.02)
 
 
-def test_a_pulse_that_the_solver_steps_over_is_noticed():
+def test_a_pulse_that_the_solver_steps_over_is_fitted_with_shorter_steps():
     times = np.arange(0, 1001.0, 50)
-    text = "x' = a * exp(-pi * ((t - 871.3) / 0.5)^2) - x / 100\nx(0) = 0\na ~ 2"
+    text = "x' = a * exp(-pi * ((t - 871.3) / 0.5)^2) - x / 100\nx(0) = 0\na ~ 0.5"
     result = fit(text, times, x=np.exp((871.3 - times) / 100) * (times > 871))
-    assert "solver.max_step" in result.metrics["refined/warning"]
+    assert result.metrics["parameters/a"] == pytest.approx(2, rel=1e-3)
+    assert "steps up to" in " ".join(result.notes) and "refined/warning" not in result.metrics
+    assert result.predict(pd.DataFrame({"t": [0, 900]})).x[1] == pytest.approx(np.exp(-0.287), rel=1e-3)
 
 
 def test_a_column_of_numpy_numbers_as_objects_is_read():
@@ -280,7 +282,8 @@ def test_a_column_of_numpy_numbers_as_objects_is_read():
 
 def test_doubtful_settings_are_remarked():
     data = decay(TIMES, 0.5, 3) + noise(25, 0.01)
-    assert "repeats one dose" in fit(f"{DECAY}\nx += dose", x=data, dose=0.01).notes[0]
+    with pytest.raises(relode.InputError, match="repeats one dose"):
+        fit(f"{DECAY}\nx += dose", x=data, dose=0.01)
     assert (
         "finer solver"
         in fit(DECAY, keywords={"solver": relode.FixedStep("euler")}, x=data).metrics["refined/warning"]

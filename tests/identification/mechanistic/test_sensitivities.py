@@ -11,6 +11,7 @@ from relode.data.files import frame_table
 from relode.identification.mechanistic.fitter import EquationFitter
 from relode.identification.mechanistic.windows import Windows
 from relode.identification.options import EnsembleOptions, RecordOptions
+from relode.identification.request import Request
 from relode.models.options import FieldOptions, GradientOptions, OdeOptions, SolverOptions
 from relode.optim.least_squares.blocks import Inverse, Normal, bounded_step, matvec
 from relode.optim.least_squares.side_by_side import minimise
@@ -28,13 +29,21 @@ def fitter(text, solver=None, hold=None, **columns):
         GradientOptions(kind="direct"),
     )
     tables, data = [("", frame_table(frame, "data"))], RecordOptions(time="t", hold=hold)
-    return EquationFitter(text, tables, data, EnsembleOptions(), OdeOptions(*kinds), TrainingOptions())
+    request = Request(
+        tables=tables,
+        text=text,
+        data=data,
+        ensemble=EnsembleOptions(),
+        ode=OdeOptions(*kinds),
+        training=TrainingOptions(),
+    )
+    return EquationFitter(text, request)
 
 
 def observed(own):
     """The first output, and its derivatives by the unknowns."""
-    found = own.simulator.observe(own.first)[:, 0]
-    return found[:, 0], found[:, 1:] / own.simulator.coordinates.slopes(own.first)
+    found = own.problem.observe(own.guess)[:, 0]
+    return found[:, 0], found[:, 1:] / own.problem.parameters.slopes(own.guess)
 
 
 def check(own, exact, values, tolerance=1e-6):
@@ -95,19 +104,19 @@ def test_a_root_may_start_at_zero():
 def test_the_default_solver_turns_implicit_on_a_stiff_system():
     own = fitter("x' = -k * (x - cos(t))\nx(0) = 1\nk ~ 1e7")
     np.testing.assert_allclose(observed(own)[0], np.cos(TIMES) + np.sin(TIMES) / 1e7, atol=1e-8)
-    assert 0 < own.simulator.counts.implicit_steps < own.simulator.counts.steps < 1000
+    assert 0 < own.problem.simulator.counts.implicit_steps < own.problem.simulator.counts.steps < 1000
 
 
 def test_multiple_shooting_has_the_gradient_of_its_loss():
     own, records = fitter("x'' = -k * sin(x) + net(x)\nk ~ 2"), np.zeros((1, 1), int)
-    level, points = Windows(own.simulator, ["x"]).level(2, records, own.first[None])
+    level, points = Windows(own.problem).level(2, records, own.guess[None])
     points = points + 0.1 * np.random.default_rng(0).normal(size=points.shape)
     steps = 1e-6 * np.eye(points.size)[:, None]
     above, below = (
         level.normal(records.repeat(len(steps), 0), points + x).losses[:, 0] for x in (steps, -steps)
     )
     normal = level.normal(records, points)
-    assert points.size == own.first.size + 3 * 2
+    assert points.size == own.guess.size + 3 * 2
     np.testing.assert_allclose(2 * normal.gradients[0, 0], (above - below) / 2e-6, atol=1e-4, rtol=1e-5)
     np.testing.assert_allclose(normal.matrices, normal.matrices.swapaxes(-1, -2), atol=1e-9)
     assert np.linalg.eigvalsh(normal.matrices).min() > -1e-9
@@ -141,7 +150,7 @@ def test_block_algebra_is_that_of_the_whole_matrix(shape):
     sandwich = inverse.sandwich(parts.swapaxes(-1, -2) @ (residuals[..., None] ** 2 * parts))
     room = np.full(gradients[None].shape, np.inf)
     change, predicted = bounded_step(
-        Normal(None, gradients[None], matrices[None]), shared, np.zeros(1), -room, room
+        Normal(None, None, gradients[None], matrices[None]), shared, np.zeros(1), -room, room
     )
     slope = whole.T @ residuals.reshape(-1)
     for r, own in enumerate(columns):
@@ -163,10 +172,18 @@ def test_bounded_iterations_reach_scipys_bounded_solution(shape):
         left = residuals + matvec(parts, points)
         return Normal(
             (left**2).sum(-1),
+            (left**2).sum(-1),
             np.einsum("...i,...ij->...j", left, parts),
             (parts.swapaxes(-1, -2) @ parts)[None],
         )
 
-    found = minimise(linearise, np.zeros((1, *parts.shape[::2])), (-0.1, 0.2), shape[2], 100, 1e-13)
+    found = minimise(
+        linearise,
+        np.zeros((1, *parts.shape[::2])),
+        bounds=(-0.1, 0.2),
+        shared=shape[2],
+        trials=100,
+        tolerance=1e-13,
+    )
     expected = lsq_linear(whole, -residuals.reshape(-1), (-0.1, 0.2), "bvls")
     assert found.losses[0] == pytest.approx(2 * expected.cost, rel=1e-8)

@@ -21,8 +21,8 @@ from relode.cli.config.reading import parse_settings
 from relode.cli.config.settings import Settings
 from relode.cli.terminal import show_notes
 from relode.errors import InputError, RelodeError
-from relode.identification.blackbox.model import SeriesModel
-from relode.identification.blackbox.step import SeriesStep
+from relode.identification.model import FittedModel
+from relode.identification.step import Step
 from relode.models.base import Model
 from relode.models.checkpoints import UNWRAPPED, read_model
 from relode.models.own import SelfTraining
@@ -61,7 +61,7 @@ def export(settings: Settings) -> None:
         notes.append("The file is in float32, since onnxruntime has no convolution in float64.")
         model, probes = model.float(), (probes[0].float(),)
     description, dtype = (
-        model.description() if isinstance(model, SeriesStep) else _description(model),
+        model.description() if isinstance(model, Step) else _description(model),
         probes[0].dtype,
     )
     try:
@@ -86,7 +86,7 @@ def export(settings: Settings) -> None:
     write_bytes(output, content)
     shapes = [f"(batch, {', '.join(map(str, values.shape[1:]))})" for values in (*probes, *found)]
     meaning, kind = "logits" if description.get("classes") else "values", str(dtype).removeprefix("torch.")
-    if isinstance(model, SeriesStep):
+    if isinstance(model, Step):
         notes += model.usage(kind, shapes)
     elif saved.kind == "lightning":
         sizes = [
@@ -108,8 +108,8 @@ def export(settings: Settings) -> None:
 def _exportable(model: Model) -> Any:
     if isinstance(model, ReluNet):
         return model
-    if isinstance(model, SeriesModel):
-        _check_evaluations((step := SeriesStep(model)).evaluations)
+    if isinstance(model, FittedModel):
+        _check_evaluations((step := model.step()).evaluations)
         return step
     if isinstance(model, SelfTraining) and model.network.example_input_array is not None:
         if model.integrator:
@@ -155,7 +155,7 @@ def _check_evaluations(count: int) -> None:
 
 def _all_probes(model: Any) -> Tensors:
     """A LightningModule's example is repeated up to a size that the exporter does not take for a constant."""
-    if isinstance(model, SeriesStep):
+    if isinstance(model, Step):
         return model.probes()
     if isinstance(model, ReluNet | Predictor):
         return (_probes(model),)
@@ -173,7 +173,7 @@ def _rows(probes: Tensors, rows: slice) -> Tensors:
 
 def _names(model: Any, inputs: int, outputs: int) -> Names:
     """A LightningModule's inputs are called as the parameters of its `forward`."""
-    if isinstance(model, SeriesStep):
+    if isinstance(model, Step):
         return Names(inputs=["state", "input", "dt"], outputs=["next_state", "output"])
     results = ["output"] if outputs == 1 else [f"output{number + 1}" for number in range(outputs)]
     if isinstance(model, ReluNet | Predictor):

@@ -24,15 +24,15 @@ def predict(settings: Settings) -> None:
         raise InputError(
             "This model of your own takes batches, and has no columns to read. Use relode.load in Python."
         )
-    stored = parse_settings(config)
-    if settings.warmup is not None and model.kind not in ("series", "equations"):
+    stored, kind = parse_settings(config), "series" if model.kind == "equations" else model.kind
+    if settings.warmup is not None and kind != "series":
         raise InputError("warmup does not apply to this run's model. It is for runs on data=series.")
-    if settings.data.timezone is not None and model.kind not in ("series", "equations"):
+    if settings.data.timezone is not None and kind != "series":
         raise InputError("data.timezone does not apply to this run's model. It is for runs on data=series.")
     sources = [settings.input, *(stored.data.path or ()), *filter(None, [stored.field.path])]
     check_output(Path(settings.output).expanduser(), [Path(source).expanduser() for source in sources])
     with torch.no_grad():
-        show_notes(resolve_name(f"relode.cli.actions.predict_{model.kind}:predict")(model, settings, stored))
+        show_notes(resolve_name(f"relode.cli.actions.predict_{kind}:predict")(model, settings, stored))
     print(f"Predictions are in {settings.output}")
 
 

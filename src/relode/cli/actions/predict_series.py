@@ -1,17 +1,16 @@
-"""A series simulated from each record's warm-up rows."""
+"""A fitted model simulated for a file's times, inputs and doses, from each record's warm-up rows."""
 
 from relode.cli.actions.predict import read_input
 from relode.cli.config.settings import Settings
 from relode.cli.terminal import show_warning
 from relode.data.files import write_table
-from relode.identification.blackbox.model import SeriesModel
-from relode.identification.blackbox.predicting import predict_series
+from relode.identification import predicting
+from relode.identification.model import FittedModel
 
 
-def predict(model: SeriesModel, settings: Settings, stored: Settings) -> list[str]:
+def predict(model: FittedModel, settings: Settings, stored: Settings) -> list[str]:
     table, notes = read_input(settings, stored, model, keep_empty=stored.data.dt is not None), list[str]()
-    has_std = (stored.model.ensemble or 1) > 1
-    write_table(
-        str(settings.output), predict_series(model, table, settings.warmup, has_std, notes, show_warning)
-    )
+    wants_band = (stored.model.ensemble or 1) > 1
+    columns = predicting.predict(model, table, settings.warmup, wants_band, notes, show_warning)
+    write_table(str(settings.output), columns)
     return notes

@@ -20,6 +20,7 @@ from relode.folder import LAST, MODEL, check_finite
 from relode.models.checkpoints import describe, read_checkpoint, versions, write_checkpoint
 from relode.ode.fields.base import ControlledField
 from relode.optim.stages.stage_run import DivergenceError
+from relode.storage import write_bytes
 from relode.training.callbacks.saving import LastCheckpoint
 from relode.training.ddp import DataParallel
 from relode.training.options import Rank
@@ -64,6 +65,8 @@ def _train_stages(settings: Settings, record: RunRecord, saved: dict[str, Any]) 
         from relode.data.files import write_table
 
         write_table(folder / name, columns)
+    for name, text in task.texts().items():
+        write_bytes(folder / name, text.encode(errors="replace"))
     return task.notes + notes + _without_effect(settings, task)
 
 

@@ -1,9 +1,8 @@
 """All settings of a run. The defaults are in conf/, and None follows the task."""
 
 from typing import Annotated, Any, Literal
-from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from relode.cli.config.ranking import Ranking
 from relode.data.options import SampleOptions
@@ -21,13 +20,6 @@ READING = ("header", "decimal", "date_format", "sheet", "encoding", "timezone")
 USUAL_LOGGER = {"kind": "tensorboard"}
 
 
-def _zone(name: str) -> str:
-    try:
-        return ZoneInfo(name).key
-    except (LookupError, ValueError, OSError):
-        raise ValueError("it is no time zone, such as Europe/Berlin, America/New_York or UTC") from None
-
-
 class DataSettings(SampleOptions, RecordOptions, Pluggable):
     end: Positive | None = None
     fitted: str | None = None
@@ -36,7 +28,6 @@ class DataSettings(SampleOptions, RecordOptions, Pluggable):
     date_format: str | None = None
     sheet: Column | None = None
     encoding: str | None = None
-    timezone: Annotated[str, AfterValidator(_zone)] | None = None
 
     @property
     def is_the_users(self) -> bool:

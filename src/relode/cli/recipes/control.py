@@ -13,9 +13,10 @@ from relode.cli.config.groups import FOLDER
 from relode.cli.config.settings import Settings
 from relode.cli.recipes.recipe import Recipe
 from relode.equations.control import ControlProblem, Fitted
+from relode.equations.expressions import TIME
 from relode.equations.files import read_equations
+from relode.equations.parsing import parse
 from relode.equations.plant import Plant
-from relode.equations.system import TIME, parse
 from relode.errors import InputError
 from relode.models.checkpoints import read_model
 from relode.models.integrators import chosen_integrator

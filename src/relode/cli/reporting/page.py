@@ -12,6 +12,7 @@ from relode.cli.reporting.runs import Run
 from relode.cli.reporting.summary import Summary
 from relode.cli.terminal import printable
 from relode.figures.style import rendered
+from relode.identification.mechanistic.tables import estimate_rows, is_tabulated
 
 # The best runs' figures come first; those of other runs follow while the page stays under this size.
 MOST_BYTES = 20 * 2**20
@@ -37,6 +38,7 @@ def page(summary: Summary) -> str:
         chart=lambda part: _image(scores_figure([part])),
         curves=lambda part: _image(curves_figure([part])),
         facts=_facts,
+        estimates=lambda run: estimate_rows(run.metrics),
     )
 
 
@@ -45,6 +47,8 @@ def _facts(run: Run) -> tuple[list[str], dict[str, object]]:
     endings = ("verdict", "warning", "error")
     keys = [key for key, value in run.metrics.items() if key.endswith(endings) and isinstance(value, str)]
     others = {key: x for key, x in run.metrics.items() if key not in keys and key != "status"}
+    if estimate_rows(run.metrics)[1]:
+        others = {key: value for key, value in others.items() if not is_tabulated(key, value)}
     others = dict(sorted(others.items(), key=lambda item: item[0].startswith(("versions/", "data/hash"))))
     return [str(run.metrics[key]) for key in keys], others
 

@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from relode import limits
 from relode.cli.commands import REPORTING, key_of
 from relode.errors import InputError
-from relode.folder import CONFIG, CURVES, METRICS, RESOLVED, read_overrides, read_plain
+from relode.folder import CONFIG, CURVES, EQUATIONS, METRICS, RESOLVED, read_overrides, read_plain
 from relode.keys import flattened
 
 # These change no result, or tell the runs of one row apart.
@@ -62,6 +63,16 @@ class Run:
             if key in used and key not in self.configured and used[key] == used.get(forward):
                 del used[key]
         return used
+
+    @cached_property
+    def equations(self) -> str:
+        """Those that it fitted, if its folder has them."""
+        path = self.folder / EQUATIONS
+        if path.is_symlink() or not path.is_file():  # A link might draw any file into the page.
+            return ""
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            return file.read(limits.EQUATION_TEXT)
+        return ""
 
     def curves(self) -> dict[str, Any]:
         """Unchecked, and none if the file is damaged: its scores stand without it."""

@@ -11,6 +11,8 @@ TASK_KEYS = (
     "task",
     "target",
     "outputs",
+    "where",
+    "long",
     "function",
     "coefficients",
     "interval",

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -83,14 +84,31 @@ class Places:
         return f"{self.unit} {self.lines[index]} of {self.path.name}"
 
 
-@dataclass(frozen=True)
 class Column:
     """Stripped cells. `stored` marks those the file holds as numbers, which always print with a point."""
 
-    name: str
-    cells: pa.Array
-    stored: np.ndarray
-    places: Places
+    def __init__(self, name: str, cells: pa.Array, stored: np.ndarray, places: Places) -> None:
+        self.name, self._cells, self.stored, self.places = name, cells, stored, places
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    @property
+    def cells(self) -> pa.Array:
+        return self._cells
+
+    def empty(self) -> np.ndarray:
+        return matches(self.cells, "")
+
+    def missing(self) -> np.ndarray:
+        return matches(self.cells, MISSING)
+
+    def with_cells(self, cells: pa.Array) -> "Column":
+        return Column(self.name, cells, self.stored, self.places)
+
+    def only(self, rows: np.ndarray, name: str) -> "Column":
+        """Under this name, and empty but where `rows` is true."""
+        return Column(name, pc.if_else(pa.array(rows), self.cells, ""), self.stored & rows, self.places)
 
     @property
     def title(self) -> str:
@@ -114,3 +132,26 @@ class Column:
                 f"{shown(self.cells[index].as_py())} in column '{self.name}', {self.places(index)}, "
                 f"{problem}{more}. {remedy}"
             )
+
+
+class NumberColumn(Column):
+    """Whole numbers or doubles, as a DataFrame or a Parquet file holds them. They get text only if that is asked for."""
+
+    def __init__(self, name: str, values: pa.Array, places: Places) -> None:
+        self.name, self.values, self.stored, self.places = name, values, np.ones(len(values), bool), places
+
+    @cached_property
+    def cells(self) -> pa.Array:
+        return self.values.cast(pa.large_string()).fill_null("")
+
+    def numbers(self) -> np.ndarray:
+        return np.array(self.values.to_numpy(zero_copy_only=False), dtype=np.float64)
+
+    def empty(self) -> np.ndarray:
+        return self.values.is_null().to_numpy(zero_copy_only=False)
+
+    def missing(self) -> np.ndarray:
+        return np.isnan(self.numbers())
+
+    def only(self, rows: np.ndarray, name: str) -> "NumberColumn":
+        return NumberColumn(name, pc.if_else(pa.array(rows), self.values, None), self.places)

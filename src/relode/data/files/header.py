@@ -8,6 +8,7 @@ import numpy as np
 from relode.data.files.cells import is_value, is_word, shown, spells
 from relode.data.files.grid import Grid
 from relode.errors import InputError
+from relode.naming import reading_remedy
 
 _UNIT = (
     r"[\[(].*[\])]|:?-+:?|%|°.*|deg ?[cf]?|[kmcnµμu]?(?:m|s|g|l|v|a|n|w|j|k|hz|pa|mol|bar|rad)[23²³]?"
@@ -125,7 +126,7 @@ def find_header(grid: Grid, indices: np.ndarray, wanted: bool | None) -> tuple[i
         elif not grid.comment_names and head.may_be_names(start):
             raise InputError(
                 f"Cannot tell whether {grid.places(indices[start])}, {shown(*head.rows[start])}, holds names "
-                "or data. Set data.header=true or data.header=false."
+                f"or data. {reading_remedy('Set data.header=true or data.header=false.')}"
             )
     if skipped := (start if header is None else header):
         more = f" and the {skipped - 1} below it" if skipped > 1 else ""

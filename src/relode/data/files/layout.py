@@ -9,6 +9,7 @@ from relode.data.files.cells import Places, is_value, is_word, matches, shown, s
 from relode.data.files.grid import Cells, Grid
 from relode.data.files.header import find_header
 from relode.errors import InputError
+from relode.naming import reading_remedy
 
 _TOTAL = r"(?:(?:grand |sub)?totals?|totale|totaal|sum|summe|gesamt|mean|average|avg|合计|合計|итого) ?:?"
 
@@ -65,7 +66,8 @@ def _width(grid: Grid, rows: np.ndarray, header: int | None, shift: int) -> int:
             else "Put quotes around cells that hold the separator, such as numbers with decimal commas."
         )
         model = "other rows have" if header is None else f"the header, {shown(*grid.row(header))}, has"
-        title = " If that is a title, set data.header=false." if header is not None and ragged.all() else ""
+        may_be_title = header is not None and ragged.all()
+        title = " " + reading_remedy("If that is a title, set data.header=false.") if may_be_title else ""
         raise InputError(
             f"Found {grid.length[row]} cell(s) in {grid.places(row)}, but {model} {least}. {remedy}{title}"
         )
@@ -91,7 +93,8 @@ def arrange(grid: Grid, wanted: bool | None, keep_empty: bool) -> tuple[list[str
     header = None if found is None else int(indices[found])
     rows = _without_footer(grid, indices[start:])
     if not len(rows):
-        raise InputError(f"{path.name} has a header but no data rows. If it is data, set data.header=false.")
+        remedy = reading_remedy("If it is data, set data.header=false.")
+        raise InputError(f"{path.name} has a header but no data rows. {remedy}")
     names = [] if header is None else grid.row(header)
     # R's write.table gives its quoted row names no heading.
     shift = int(header is not None and grid.has_row_names and (grid.length[rows] == len(names) + 1).all())

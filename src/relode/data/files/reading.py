@@ -2,6 +2,7 @@
 
 from itertools import count, zip_longest
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from relode.data.files.cells import Column, Places
+from relode.data.files.cells import Column, NumberColumn, Places
 from relode.data.files.grid import Cells, stripped
 from relode.data.files.layout import arrange, is_saved_index
 from relode.data.files.options import ReadOptions, check_size
@@ -19,21 +20,29 @@ from relode.data.files.workbook import cell_text, read_workbook
 from relode.data.files.writing import OTHER_FORMATS, PARQUET, restore_formulas
 from relode.errors import InputError, suggest
 
+# Of a column: its text, or an array of numbers.
+Contents: TypeAlias = "Cells | pa.Array"
 
-def _arrow_cells(values: pa.ChunkedArray) -> Cells:
+
+def _arrow_cells(values: pa.ChunkedArray) -> Contents:
+    """A shorter float goes by its digits, so that 0.1 stays 0.1 in float64."""
     kind = values.type
+    if pa.types.is_float64(kind) or pa.types.is_integer(kind):
+        return values.combine_chunks()
     is_number = pa.types.is_floating(kind) or pa.types.is_decimal(kind)
     if pa.types.is_timestamp(kind):
         cells = values.cast(pa.timestamp(kind.unit)).cast(pa.large_string()).combine_chunks()
         cells = pc.replace_substring_regex(cells, r"(\.0+)?$", "Z" if kind.tz else "", max_replacements=1)
-    elif is_number or pa.types.is_integer(kind) or pa.types.is_date(kind) or pa.types.is_time(kind):
+    elif is_number or pa.types.is_date(kind) or pa.types.is_time(kind):
         cells = values.cast(pa.large_string()).combine_chunks()
     else:
         cells = stripped(pa.array(map(cell_text, values.to_pylist()), pa.large_string()))
     return cells.fill_null(""), np.full(len(cells), is_number)
 
 
-def _frame_cells(values: pd.Series) -> Cells:
+def _frame_cells(values: pd.Series) -> Contents:
+    if values.dtype in (np.float64, np.int64):
+        return pa.array(values.to_numpy(), from_pandas=True)
     if isinstance(values.dtype, pd.PeriodDtype):
         values = values.dt.to_timestamp()
     elif values.dtype.kind == "m":
@@ -45,7 +54,7 @@ def _frame_cells(values: pd.Series) -> Cells:
     return _arrow_cells(pa.Table.from_pandas(values.to_frame("cells"), preserve_index=False)[0])
 
 
-def frame_table(frame: pd.DataFrame, name: str) -> Table:
+def frame_table(frame: pd.DataFrame, name: str, timezone: str | None = None) -> Table:
     """A DataFrame's columns, read by the same rules as a file's. Its rows count from 0, as in `iloc`."""
     if frame.empty:
         raise InputError(f"There are no rows or no columns in {name}.")
@@ -54,7 +63,9 @@ def frame_table(frame: pd.DataFrame, name: str) -> Table:
         cells = [_frame_cells(values) for _, values in frame.items()]
     except (pa.ArrowException, TypeError) as error:
         raise InputError(f"Cannot read {name}: {error.args[0]}. Keep only the columns needed.") from None
-    return _table(list(map(str, frame.columns)), cells, Places(path, "row", np.arange(len(frame))), None)
+    table = _table(list(map(str, frame.columns)), cells, Places(path, "row", np.arange(len(frame))), None)
+    table.options = ReadOptions(timezone=timezone)
+    return table
 
 
 def _read_parquet(path: Path, options: ReadOptions) -> Table:
@@ -80,27 +91,34 @@ def _read_parquet(path: Path, options: ReadOptions) -> Table:
             columns[position] = _frame_cells(pd.Series(pd.arrays.PeriodArray(counts, periods[name])))
     table = _table(names, columns, places, options)
     if (index.name is not None or index.step != 1) and not table.has(name := str(index.name or "index")):
-        table.columns[name] = Column(name, *_frame_cells(index.to_series()), places)
+        table.columns[name] = _column(name, _frame_cells(index.to_series()), places)
     return table
 
 
-def _table(written: list[str], cells: list[Cells], places: Places, options: ReadOptions | None) -> Table:
+def _column(name: str, contents: Contents, places: Places) -> Column:
+    if isinstance(contents, tuple):
+        cells, stored = contents
+        return Column(name, cells, stored, places)
+    return NumberColumn(name, contents, places)
+
+
+def _table(written: list[str], cells: list[Contents], places: Places, options: ReadOptions | None) -> Table:
     """A column without a name is called by its position, and a second `x` is `x.1`. Only a file has `options`."""
     source, columns, seen = places.path.name, dict[str, Column](), set[str]()
     for position in {0, len(written) - 1} if options and len(written) > 1 else ():
-        if is_saved_index(written[position], cells[position][0]):
+        if is_saved_index(written[position], _column("", cells[position], places).cells):
             places.notes.append(f"Skipped the unnamed column of row numbers in {source}.")
             del written[position], cells[position]
             break
     taken = set(names := [" ".join(name.split()) for name in written])
-    for position, (given, (texts, stored)) in enumerate(zip_longest(names, cells)):
+    for position, (given, contents) in enumerate(zip_longest(names, cells)):
         name = stem = given or str(position)
         if stem in seen or (not given and stem in taken):
             name = next(free for number in count(1) if (free := f"{stem}.{number}") not in taken)
             places.notes.append(f"{source} has several columns '{stem}'; column {position} is '{name}'.")
         taken.add(name)
         seen.add(stem)
-        columns[name] = Column(name, texts, stored, places)
+        columns[name] = _column(name, contents, places)
     return Table(columns, bool(written), options or ReadOptions())
 
 

@@ -1,16 +1,19 @@
 """A table whose columns are parsed when they are asked for."""
 
+import copy
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from relode.data.files.cells import MISSING, MOMENT, NUMERIC, Column, matches
+from relode.data.files.cells import MISSING, MOMENT, NUMERIC, Column, NumberColumn, matches
 from relode.data.files.dates import parse_compact, parse_moments, parse_with_format, read_format
 from relode.data.files.labels import fold, parse_labels
-from relode.data.files.numeric import parse_numbers
+from relode.data.files.numeric import parse_numbers, split_limits
 from relode.data.files.options import ReadOptions
 from relode.errors import InputError, suggest
+from relode.naming import reading_remedy
 
 
 def loose(name: str) -> str:
@@ -32,6 +35,13 @@ class Table:
     def rename(self, names: list[str]) -> None:
         self.names, self.columns = names, dict(zip(names, self.columns.values(), strict=False))
 
+    def with_columns(self, columns: Sequence[Column]) -> "Table":
+        """A copy that has these too, each in the place of any column of its name."""
+        other = copy.copy(self)
+        other.columns = self.columns | {column.name: column for column in columns}
+        other.names = list(dict.fromkeys([*self.names, *(column.name for column in columns)]))
+        return other
+
     def has(self, column: str) -> bool:
         """Whether a column has this name."""
         return bool(self._named(column))
@@ -51,13 +61,17 @@ class Table:
             raise InputError(f"'{column}' fits several columns of {self.path.name}. {suggest(column, found)}")
         if not isinstance(column, str):
             raise InputError(f"{self.path.name} has no column {column}: positions run from 0 to {count - 1}.")
-        hint = "" if self.has_header else " No header was found; if there is one, set data.header=true."
+        remedy = reading_remedy("If there is one, set data.header=true.")
+        hint = "" if self.has_header else f" No header was found. {remedy}"
         hint += "".join(f" {note}" for note in self.notes if note.startswith(("Skipped line", "Skipped row")))
         raise InputError(f"{self.path.name} has no column '{column}'. {suggest(column, self.columns)}{hint}")
 
     def kind(self, column: str | int) -> Literal["number", "text", "date", "empty"]:
         """What most of the column's cells hold. Clock times count as dates."""
-        cells = self._column(column).tidied()
+        found = self.column(column)
+        if isinstance(found, NumberColumn) and not self.options.date_format:
+            return "empty" if np.isnan(found.numbers()).all() else "number"
+        cells = found.tidied()
         present = ~matches(cells, MISSING)
         if not present.any():
             return "empty"
@@ -70,40 +84,49 @@ class Table:
 
     def numbers(self, column: str | int) -> np.ndarray:
         """The column as float64, NaN where missing. Any other cell that is no finite number is refused."""
-        return parse_numbers(self._column(column), self.options.decimal, self.columns.values())
+        return parse_numbers(self.column(column), self.options.decimal, self.columns.values())
+
+    def measurements(self, column: str | int) -> tuple[np.ndarray, np.ndarray]:
+        """As `numbers`, but a cell may be a limit, such as <0.5. With them come the sides: -1 below, 1 above, else 0."""
+        bare, sides = split_limits(self.column(column))
+        return parse_numbers(bare, self.options.decimal, self.columns.values()), sides
 
     def signal(self, column: str | int) -> np.ndarray:
         """As `numbers`, but a column of true and false, on and off, or yes and no is 1 and 0."""
-        cells = self._column(column).cells
+        if isinstance(self.column(column), NumberColumn):
+            return self.numbers(column)
+        cells = self.column(column).cells
         on, off, missing = (matches(cells, words) for words in ("true|on|yes", "false|off|no", MISSING))
         return np.where(missing, np.nan, on) if (on | off | missing).all() else self.numbers(column)
 
     def labels(self, column: str | int) -> list[str | None]:
         """The column as labels, None where missing; equal labels get their most frequent spelling."""
-        return parse_labels(self._column(column))
+        return parse_labels(self.column(column))
 
-    def times(self, column: str | int, pattern: str | None = None) -> tuple[np.ndarray, bool]:
+    def times(
+        self, column: str | int, pattern: str | None = None, expects_dates: bool = False
+    ) -> tuple[np.ndarray, bool]:
         """Times, NaN where missing, and whether they are dates, which become seconds since 1970 UTC.
 
         Numbers stay as they are unless all spell dates (20240131), and clock times become seconds.
         A `pattern` takes the place of the options' date format.
         """
         pattern = self.options.date_format if pattern is None else pattern
-        if pattern and (parsed := parse_with_format(self._column(column), pattern)):
+        if pattern and (parsed := parse_with_format(self.column(column), pattern)):
             return parsed
         if self.kind(column) in ("number", "empty"):
-            return parse_compact(self._column(column)) or (self.numbers(column), False)
-        return parse_moments(self._column(column))
+            return parse_compact(self.column(column), expects_dates) or (self.numbers(column), False)
+        return parse_moments(self.column(column))
 
     def text(self, column: str | int) -> list[str]:
         """The cells as written, without surrounding space."""
-        return self._column(column).cells.to_pylist()
+        return self.column(column).cells.to_pylist()
 
     def blank(self) -> np.ndarray:
         """Which rows have nothing in any cell."""
-        return np.logical_and.reduce([matches(self.columns[name].cells, "") for name in self.names])
+        return np.logical_and.reduce([self.columns[name].empty() for name in self.names])
 
-    def _column(self, column: str | int) -> Column:
+    def column(self, column: str | int) -> Column:
         return self.columns[self.find(column)]
 
     def _named(self, name: str) -> list[str]:

@@ -12,6 +12,7 @@ from relode.data.files.grid import Grid
 from relode.data.files.numeric import SET_DECIMAL
 from relode.data.files.options import ReadOptions
 from relode.errors import InputError
+from relode.naming import reading_remedy
 
 _ALIGNED = " "
 _ONE_COLUMN = "\x1f"
@@ -41,7 +42,7 @@ def _separator(path: Path, lines: list[str], decimal: str | None) -> str:
         if decimal is None and all("," in line for line in body):
             raise InputError(
                 f"{path.name} has one name above rows like {body[0]}, which may be one number or several. "
-                + SET_DECIMAL
+                + reading_remedy(SET_DECIMAL)
             )
         if decimal == "," or fits[","][0] == 1:
             fits.pop(",")
@@ -161,9 +162,11 @@ def read_text(path: Path, options: ReadOptions) -> Grid:
         with path.open(encoding=options.encoding, newline="") as file:
             return _parse(path, enumerate(file, 1), options.decimal)
     except UnicodeError:
+        remedy = reading_remedy(
+            "Name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16, or save it as CSV in UTF-8."
+        )
         raise InputError(
-            f"{path.name} is not {options.encoding.removesuffix('-sig')} text. Name its encoding, as in "
-            "data.encoding=cp1252 or data.encoding=utf-16, or save it as CSV in UTF-8."
+            f"{path.name} is not {options.encoding.removesuffix('-sig')} text. {remedy}"
         ) from None
     except csv.Error as error:
         raise InputError(f"{path.name} is not a table ({error}). Save it as CSV, xlsx or Parquet.") from None

@@ -17,6 +17,7 @@ from relode.data.files.cells import NUMBER, spells
 from relode.data.files.grid import Grid
 from relode.data.files.options import check_size
 from relode.errors import InputError, suggest
+from relode.naming import reading_remedy
 
 Time = date | time | timedelta
 LONGEST_CLOCK = 366  # days: a column that stays below holds elapsed times, and not dates that are all in 1900
@@ -97,7 +98,8 @@ def _choose(path: Path, sheet: str | int | None) -> tuple[list[list[Any]], list[
     texts = {name: map(cell_text, chain(*rows[:200])) for name, rows in filled.items()}
     with_data = [name for name in filled if any(spells(NUMBER, text) for text in texts[name])] or list(filled)
     if len(with_data) > 1:
-        raise InputError(f"{path.name} has data on several sheets: set data.sheet. {suggest('', with_data)}")
+        remedy = reading_remedy(f"Set data.sheet. {suggest('', with_data)}")
+        raise InputError(f"{path.name} has data on several sheets. {remedy}")
     notes = [f"Read sheet '{name}' of {path.name}, the only one with numbers." for name in with_data]
     return filled[with_data[0]] if filled else [], notes if len(filled) > 1 else []
 

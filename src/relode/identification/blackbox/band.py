@@ -13,7 +13,6 @@ from relode.ode.integrator import Integrator
 from relode.optim.least_squares.shooting import Track, Tracks
 from relode.optim.least_squares.shooting.windows import as_array
 
-MAD_TO_DEVIATION = 1.4826  # for a normal distribution
 # Errors are known at horizons of 2ᵏ time units. No simulation is longer than the last.
 HORIZONS = 2.0 ** np.arange(24)
 UNRELATED = 2**0.5  # deviations: the error of a simulation that has lost the data's phase

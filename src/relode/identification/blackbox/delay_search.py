@@ -8,6 +8,7 @@ import numpy as np
 from relode.identification.blackbox.delays import guess_delays
 from relode.identification.blackbox.preparation import Preparation
 from relode.identification.blackbox.search import LINEAR_MARGIN, Choice, Search
+from relode.naming import setting
 
 LEAST_DELAY = 2  # rows; a hidden state does as well for less, and feedback feigns as much
 MOST_SHIFTS = 6  # rows by which a guessed dead time is moved
@@ -54,5 +55,7 @@ def with_delays(data: Preparation, plain: Search, new_search: Callable[[], Searc
         return plain, linear
     data.delay(delays := (rows * (data.facts.gap or 0)).tolist())
     late = ", ".join(f"'{name}' by {x:.4g}" for name, x in zip(data.facts.inputs, delays, strict=True) if x)
-    data.notes.append(f"The inputs act with a delay (dead time): {late}. data.delay sets another, or 0 none.")
+    data.notes.append(
+        f"The inputs act with a delay (dead time): {late}. {setting('data.delay')} sets another, or 0 none."
+    )
     return delayed(*rows), other

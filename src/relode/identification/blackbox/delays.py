@@ -12,12 +12,14 @@ ORDER = 4  # past outputs in the regression: enough to filter noise and to ring
 EVIDENCE = 20
 
 
-def shifted(times: np.ndarray, inputs: np.ndarray, delays: Sequence[float], hold: str) -> np.ndarray:
+def shifted(
+    times: np.ndarray, inputs: np.ndarray, delays: Sequence[float], holds: Sequence[str]
+) -> np.ndarray:
     """Before the first row an input is taken to be as it is there. A held one is averaged over each interval."""
     result = inputs.copy()
     for column in np.flatnonzero(delays).tolist():
         values, earlier = inputs[:, column], times - delays[column]
-        if hold != "zoh":
+        if holds[column] != "zoh":
             result[:, column] = np.interp(earlier, times, values)
             continue
         gaps = np.diff(times)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from relode.errors import SolveError
 from relode.identification.blackbox.band import (
-    MAD_TO_DEVIATION,
     UNRELATED,
     Paths,
     at_horizons,
@@ -18,13 +17,14 @@ from relode.identification.blackbox.band import (
 )
 from relode.identification.blackbox.member import Forecasts, Member
 from relode.identification.blackbox.units import Units
-from relode.identification.doubts import DISAGREEMENT, RANGE_MARGIN
+from relode.identification.doubts import DISAGREEMENT, RANGE_MARGIN, Warn
+from relode.identification.linear_algebra import MAD_TO_DEVIATION
 from relode.identification.rest import Rest, check_autonomous, no_rest, rests
+from relode.naming import more_steps
 from relode.ode.integrator import Integrator
 from relode.optim.least_squares.shooting import Tracks
 from relode.optim.least_squares.shooting.windows import as_array
 
-Warn = Callable[[str], None]
 # Deviations, or times the largest scaled reading or input: no learnt model means anything so far out.
 RUNAWAY = 1e3
 # The error, in deviations, that is added for each training range by which a state or an input is outside it.
@@ -43,8 +43,12 @@ class Ensemble:
     step: float
     form: str
     is_bootstrap: bool
-    error: np.ndarray
-    growth: np.ndarray | None
+    growth: np.ndarray
+
+    @property
+    def warmup_error(self) -> np.ndarray:
+        """The usual one over a few time units, as many as a warm-up spans."""
+        return self.growth[2]
 
     @property
     def margin(self) -> float:
@@ -67,8 +71,6 @@ class Ensemble:
 
         tracks = Tracks(forecasts.tracks, forecasts.warm.like)
         paths = self.combine(states, tracks, tracks.firsts + forecasts.warm.sizes - 1, warn, self.members)
-        if self.growth is None:
-            return paths
         member, skipped = next(iter(warm)), np.maximum(forecasts.warm.sizes - self.lengths[-1] - 1, 0)
         late = [track[first:] for track, first in zip(forecasts.tracks, skipped, strict=True)]
         starts = warm[member][forecasts.warm.firsts + skipped]
@@ -117,10 +119,14 @@ class Ensemble:
         horizons = np.maximum(tracks.times - tracks.times[origins].repeat(tracks.sizes), 0)
         return Paths(centre, spread, 0 * spread, self.centre(np.array(excesses)), horizons)
 
-    def errors(self, paths: Paths, tracks: Tracks) -> np.ndarray:
-        """The standard deviation of a reading's difference from the `paths` of these tracks."""
-        if self.growth is None:
-            return np.hypot(paths.spread, self.error)
+    def errors(self, paths: Paths, tracks: Tracks, more_noise: np.ndarray | float = 0.0) -> np.ndarray:
+        """The standard deviation of a reading's difference from the `paths` of these tracks.
+
+        `more_noise` is the variance that a warm-up shows beyond the training's.
+        """
+        variances = at_horizons(self.growth, paths.horizons) ** 2 + paths.spread**2
+        if not self.members[0].knows_ranges:
+            return np.sqrt(variances)
         first = self.members[0]
         typical = first.centre[: first.width].expand(len(tracks), -1)
         parts = (
@@ -128,16 +134,14 @@ class Ensemble:
             for x in (np.maximum(paths.excess, first.excess(typical, tracks)), paths.horizons)
         )
         away = AWAY[self.form] * np.concatenate([*map(faded, *parts)])[:, None]
-        return np.sqrt(
-            at_horizons(self.growth, paths.horizons) ** 2 + paths.spread**2 + paths.start**2 + away**2
-        )
+        return np.sqrt(variances + paths.start**2 + away**2 + more_noise)
 
     def rests(self, inputs: np.ndarray, warn: Warn) -> dict[Member, Rest]:
         """Each member's rest. Where there are several, all take the one that the first member takes."""
         found, measured = dict[Member, Rest](), self.units.measured
-        check_autonomous((first := self.members[0]).field, first.training_points(), first.width)
+        check_autonomous((first := self.members[0]).field, first.points, first.width)
         for member in self.members:
-            if own := rests(member.field, member.training_points(), inputs, self.form != "module"):
+            if own := rests(member.field, member.points, inputs, self.form != "module"):
                 chosen = next(iter(found.values()), own[0]).state[:measured]
                 found[member] = min(own, key=lambda rest: float(np.abs(rest.state[:measured] - chosen).max()))
             elif self.is_bootstrap and not found:
@@ -169,7 +173,7 @@ class Ensemble:
         time = time * self.units.time + self.units.origin
         return SolveError(
             f"The simulation diverges ({reason}) at time {time:.6g}. Simulate a shorter span, keep the inputs within "
-            "the training data's range, or train with more solver.steps.",
+            f"the training data's range, or train with {more_steps()}.",
             reason,
             time,
         )

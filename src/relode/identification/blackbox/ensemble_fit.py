@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from relode.errors import SolveError
 from relode.identification.blackbox import budget
 from relode.identification.blackbox.band import error_growth
+from relode.identification.blackbox.folds import draw_sample
 from relode.identification.blackbox.linear import misfit
 from relode.identification.blackbox.member import Member
 from relode.identification.blackbox.member_fit import EFFORTS, MemberFit
@@ -16,7 +17,6 @@ from relode.identification.blackbox.preparation import Preparation
 from relode.identification.blackbox.search import Search
 from relode.identification.blackbox.validation import WORST
 from relode.identification.linear_algebra import jacobians
-from relode.identification.records.splits import draw_sample
 from relode.optim.least_squares.shooting import Tracks
 from relode.optim.stages.stage import Stages
 
@@ -123,7 +123,7 @@ class EnsembleFit:
             (errors.cells * errors.discount, errors.horizons),
             ((outputs - tracks.outputs)[late].clip(-WORST, WORST), horizons[late]),
         ]
-        matrix = jacobians(member.field, member.training_points(), member.width)[1].mean(0)[:, : member.width]
+        matrix = jacobians(member.field, member.points, member.width)[1].mean(0)[:, : member.width]
         decay = np.abs(np.linalg.eigvals(np.nan_to_num(matrix)).real).min() + 1e-12
         return error_growth(parts, best.residuals().variances ** 0.5, decay)
 

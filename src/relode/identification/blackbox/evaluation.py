@@ -1,8 +1,8 @@
 """Free simulation of training and held-out data, beside the baselines, and its figures."""
 
 import contextlib
-import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,30 +11,30 @@ from relode.errors import SolveError
 from relode.figures.series import Trace, fit_figure, phase_figure, residual_figure
 from relode.figures.style import Figures
 from relode.identification.blackbox.band import HORIZONS
-from relode.identification.blackbox.forecasting import Simulation, run, shown
+from relode.identification.blackbox.folds import warmed
+from relode.identification.blackbox.forecasting import run, shown
 from relode.identification.blackbox.member import Forecasts, Member
 from relode.identification.blackbox.model import SeriesModel
 from relode.identification.blackbox.spec import ModelSpec
 from relode.identification.blackbox.verdict import Trial, verdict
 from relode.identification.doubts import USELESS
-from relode.identification.records.reading import Record
-from relode.identification.records.splits import Split, warmed
+from relode.identification.linear_algebra import rms
+from relode.identification.mechanistic.inference import Estimates
+from relode.identification.model import BAND, Simulation
+from relode.identification.records.record import Record
+from relode.identification.records.splits import Split
 from relode.models.refinement import Metrics, refined
 from relode.optim.least_squares.shooting import Tracks
 
-BAND = 1.96  # standard deviations: 95 % of a normal distribution
 NEGLIGIBLE = 1e-3  # deviations: a finer solver that changes the error by less has changed nothing
 FAR = 1e50  # deviations: an error past this is divergence, whose square might not be a number
 
 
-def rms(errors: np.ndarray) -> float:
-    """Over the cells that are measured, safe from overflow."""
-    size = float(np.nanmax(np.abs(errors))) or 1.0
-    return size * math.sqrt(np.nanmean((errors / size) ** 2))
-
-
 class Evaluation:
-    """`tracks` are the training rows, which are the `records`, and `starts` each member's state at their first."""
+    """`tracks` are the training rows, which are the `records`, and `starts` each member's state at their first.
+
+    A user's module has `estimates`.
+    """
 
     def __init__(
         self,
@@ -44,14 +44,19 @@ class Evaluation:
         tracks: Tracks,
         starts: dict[Member, Tensor],
         spec: ModelSpec,
+        estimates: Estimates | None,
         notes: list[str],
     ) -> None:
-        self.model, self.split, self.starts = model, split, starts
+        self.model, self.split, self.starts, self.estimates = model, split, starts, estimates
         self.spec, self.notes, self.units = spec, notes, model.units
         ones = np.ones(self.units.measured)
         self.scales = self.units.deviations(ones, self.units.outputs(0 * ones))
         pieces = [
-            warmed(self.units.track(own.times, own.outputs, own.inputs, model.hold), rows, spec.scale.memory)
+            warmed(
+                self.units.track(own.times, own.outputs, own.inputs, model.facts.holds),
+                rows,
+                spec.scale.memory,
+            )
             for own, rows in zip(split.test, split.warmups, strict=True)
         ]
         self.tracks, self.records = {"train": tracks}, {"train": records}
@@ -139,7 +144,11 @@ class Evaluation:
             "fit": fit_figure(traces, model.outputs, *clock),
             "residuals": residual_figure(traces, model.outputs, *clock),
             "phase_portrait": phase_figure(traces, model.outputs, units.time, columns.dated),
+            **(self.estimates.figures() if self.estimates else {}),
         }
+
+    def tables(self) -> dict[str, dict[str, Any]]:
+        return self.estimates.tables() if self.estimates else {}
 
     def _trial(self, part: str, kind: str) -> Trial:
         longest, rows = max(self.records[part], key=len), int((~np.isnan(self.targets[part])).any(1).sum())

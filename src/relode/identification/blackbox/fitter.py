@@ -1,39 +1,39 @@
 """Chooses and trains an ensemble for a series, and scores it. The command and `relode.fit` both run these stages."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import nn
 
-from relode.data.files import Table
 from relode.errors import InputError
 from relode.identification.blackbox.budget import Budget, OutOfTimeError
 from relode.identification.blackbox.delay_search import with_delays
 from relode.identification.blackbox.ensemble_fit import FEW_MEMBERS, EnsembleFit
-from relode.identification.blackbox.evaluation import Evaluation, rms
+from relode.identification.blackbox.evaluation import Evaluation
+from relode.identification.blackbox.folds import draw_sample
 from relode.identification.blackbox.member import Member, continuity
 from relode.identification.blackbox.member_fit import MemberFit
 from relode.identification.blackbox.model import SeriesModel
-from relode.identification.blackbox.physical import hidden_scales, parameter_metrics
+from relode.identification.blackbox.module_inference import infer
+from relode.identification.blackbox.physical import hidden_scales
 from relode.identification.blackbox.preparation import Preparation
 from relode.identification.blackbox.search import Search
 from relode.identification.blackbox.spec import ModelSpec, check_options
 from relode.identification.blackbox.terms import TermField
 from relode.identification.blackbox.units import Physical
 from relode.identification.blackbox.verdict import Trial
-from relode.identification.options import EnsembleOptions, RecordOptions
-from relode.identification.records.splits import draw_sample
+from relode.identification.linear_algebra import rms
+from relode.identification.mechanistic.inference import Estimates
+from relode.identification.records.holds import hold_setting
+from relode.identification.request import Request
 from relode.keys import Flat
 from relode.models.fields import field_settings
 from relode.models.integrators import integrator_settings
-from relode.models.options import OdeOptions
 from relode.models.refinement import Metrics
 from relode.optim.least_squares.shooting import Shooting, Tracks, windows_of
 from relode.optim.objective import Objective, trainable
-from relode.optim.options import TrainingOptions
 from relode.optim.stages.stage import Stages
 from relode.optim.stages.stage_run import DivergenceError
 
@@ -46,28 +46,26 @@ MOST_FOLDS = 4
 
 
 class SeriesFitter:
-    """A `Problem`. `is_limited` says that the steps are counted, and so go to the fit instead of a search."""
+    """A `Fitter`, of a model that chooses its own form, or of a user's module."""
 
     model: SeriesModel
 
-    def __init__(
-        self,
-        tables: Iterable[tuple[str, Table]],
-        data: RecordOptions,
-        ensemble: EnsembleOptions,
-        ode: OdeOptions,
-        training: TrainingOptions,
-        is_limited: bool = False,
-    ) -> None:
+    def __init__(self, request: Request) -> None:
+        data, ensemble, ode, is_limited = request.data, request.ensemble, request.ode, request.is_limited
         check_options(data, ensemble, ode.field)
-        self.training, self.notes, self.budget = training, list[str](), Budget()
-        like, is_physical = torch.empty(0, device=training.device), ode.field.kind == "custom"
-        is_open = ode.field.kind == "mlp" and ensemble.latent is None and not is_limited
-        self.data = own = Preparation(tables, data, is_physical, is_open, like, self.notes)
-        self.data_hash = own.hash
-        self.spec = spec = ModelSpec(
-            ensemble, ode, replace(own.facts, limited=is_limited), own.hold, own.units, own.scale, like
+        self.training, self.notes, self.budget = request.training, list[str](), Budget()
+        like, is_physical = torch.empty(0, device=self.training.device), ode.field.kind == "custom"
+        self.data = own = Preparation(
+            tables=request.tables,
+            data=data,
+            is_physical=is_physical,
+            is_open=ode.field.kind == "mlp" and ensemble.latent is None and not is_limited,
+            like=like,
+            notes=self.notes,
+            begun=request.begun,
         )
+        self.data_hash, facts = own.hash, replace(own.facts, limited=is_limited)
+        self.spec = spec = ModelSpec(ensemble, ode, facts, own.units, own.scale, like)
         self.model = self._first_model()
         self.optimizer = self._optimizer()
         # A budget of steps goes to the fit itself.
@@ -100,6 +98,7 @@ class SeriesFitter:
         self.model = members.assembled(self.fits or members.fits)
         if not self.fits:
             raise DivergenceError(members.fits[0].error)
+        self.estimates, self.inferred = self._infer() if spec.is_physical else (None, {})
         self.starts = {fit.member: own for fit in self.fits if (own := members.starts(fit)) is not None}
         self.model.growth = members.growth(self.model, self.fits[0], self.starts).tolist()
 
@@ -129,7 +128,7 @@ class SeriesFitter:
         used |= {"data.outliers": model.facts.outliers, "data.saturation": True}
         if model.inputs:
             used |= {
-                "data.hold": model.hold,
+                "data.hold": hold_setting(model.facts.holds),
                 "data.delay": [model.delays.get(name, 0.0) for name in model.inputs],
             }
         return used
@@ -143,8 +142,8 @@ class SeriesFitter:
     def score(self) -> Metrics:
         model, best, search, data = self.model, self.fits[0], self.search, self.data
         linear = search.linear(search.tracks, self.linear.size.latent)
-        self.evaluation = evaluation = Evaluation(
-            model, data.split, data.records, data.tracks, self.starts, self.spec, self.notes
+        self.findings = evaluation = Evaluation(
+            model, data.split, data.records, data.tracks, self.starts, self.spec, self.estimates, self.notes
         )
         metrics: Metrics = {
             "model/form": model.form,
@@ -166,9 +165,7 @@ class SeriesFitter:
             metrics[key] = math.hypot(
                 rms(units.outputs(targets + own.cells) - units.outputs(targets)), left_out
             )
-        if self.spec.is_physical:
-            options = search.options._replace(integrator=model.estimating(), rows=self.spec.scale.rows)
-            metrics |= parameter_metrics(best.objective(self.ensemble.last_level, options), best.variance)
+        metrics |= self.inferred
         if isinstance(best.member.field, TermField) and not (units.basis or units.logarithmic):
             metrics["model/equations"] = units.equations(best.member.field, model.outputs, model.inputs)
         stride, time = search.sample.stride, float(errors["model"].horizons.max()) * units.time
@@ -179,6 +176,22 @@ class SeriesFitter:
         return metrics | {
             "verdict": evaluation.verdict(validation, search.is_settled(search.best), self.is_searched)
         }
+
+    def _infer(self) -> tuple[Estimates | None, Metrics]:
+        """Only a fit by Gauss-Newton of the module alone, with no limit on its steps, is carried on to the optimum."""
+        spec, best, level = self.spec, self.fits[0], self.ensemble.last_level
+        options = self.search.options._replace(integrator=spec.estimating(), rows=spec.scale.rows)
+        may_trace = not (spec.is_neural or spec.facts.limited or best.was_cut_short)
+        return infer(
+            fit=best,
+            records=self.data.records,
+            outputs=spec.facts.outputs,
+            integrator=options.integrator,
+            window=level.length,
+            decay=best.objective(level, options).decay,
+            may_trace=may_trace,
+            may_improve=may_trace and self.optimizer == "gauss_newton",
+        )
 
     def _first_model(self) -> SeriesModel:
         spec, latent = self.spec, self.spec.latents()[0]

@@ -3,44 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple, Self
 
 import numpy as np
 
 from relode.errors import SolveError
 from relode.identification.blackbox.band import Paths
-from relode.identification.blackbox.ensemble import Ensemble, Warn
+from relode.identification.blackbox.ensemble import Ensemble
 from relode.identification.blackbox.member import Forecasts
-from relode.identification.blackbox.residuals import column_means
-from relode.identification.doubts import LEAST_MISFIT, MISFIT, about_records, about_simulation, marked
+from relode.identification.doubts import LEAST_MISFIT, MISFIT, Warn, about_records, about_simulation, marked
 from relode.identification.facts import Facts
+from relode.identification.linear_algebra import column_means
+from relode.identification.model import Simulation
 from relode.identification.records.outliers import without_outliers
-from relode.identification.records.reading import Record
+from relode.identification.records.record import Record, where_among
 from relode.models.predictors import FAR
 from relode.optim.least_squares.shooting import Track, Tracks
 
 # The state is fitted afresh after a gap of more steps than this, and more usual gaps: no simulation stays true.
 LONGEST_GAP, LONGEST_PAUSE = 256, 16
 LEAST_READINGS = 3  # after a dead time, for the state to be fitted to them alone
-
-
-class _Pair(NamedTuple):
-    outputs: np.ndarray
-    std: np.ndarray
-
-
-class Simulation(_Pair):
-    """The outputs, and the standard deviation of a reading's difference from them: both (rows, outputs).
-
-    It unpacks into these two. `warnings` says for each row why it is not to be trusted, or is empty text there.
-    """
-
-    warnings: np.ndarray
-
-    def __new__(cls, outputs: np.ndarray, std: np.ndarray, warnings: np.ndarray | None = None) -> Self:
-        simulation = super().__new__(cls, outputs, std)
-        simulation.warnings = np.full(len(outputs), "", object) if warnings is None else warnings
-        return simulation
 
 
 def stretches(times: np.ndarray, step: float, usual: float) -> list[slice]:
@@ -74,7 +55,7 @@ def run(
 
 
 def forecast(
-    ensemble: Ensemble, facts: Facts, hold: str, records: Sequence[Record], warmups: Sequence[int], warn: Warn
+    ensemble: Ensemble, facts: Facts, records: Sequence[Record], warmups: Sequence[int], warn: Warn
 ) -> list[Simulation]:
     """Each record from the state that its first `warmups` rows show, or with none from rest."""
     if min(warmups) == 0 < max(warmups):
@@ -82,12 +63,12 @@ def forecast(
         for is_warm in (False, True):
             own = [index for index, rows in enumerate(warmups) if bool(rows) == is_warm]
             chosen = [records[i] for i in own], [warmups[i] for i in own]
-            found |= zip(own, forecast(ensemble, facts, hold, *chosen, warn), strict=True)
+            found |= zip(own, forecast(ensemble, facts, *chosen, warn), strict=True)
         return [found[index] for index in range(len(records))]
     units, sizes = ensemble.units, np.array([len(record) for record in records])
     records = [_warmed(record, rows, facts, warn) for record, rows in zip(records, warmups, strict=True)]
     tracks = Tracks(
-        [units.track(x.times, x.outputs, x.inputs, hold) for x in records], ensemble.members[0].centre
+        [units.track(x.times, x.outputs, x.inputs, facts.holds) for x in records], ensemble.members[0].centre
     )
     for name, is_far in zip(
         facts.outputs, (np.abs(tracks.outputs) > FAR).any(0) & (not units.basis), strict=False
@@ -97,22 +78,14 @@ def forecast(
                 f"In the warm-up, '{name}' lies over {FAR} deviations from its training mean. Check the units."
             )
 
-    def where(row: int) -> str:
-        index = int(np.searchsorted(tracks.lasts, row))
-        return records[index].where(row - tracks.firsts[index])
-
-    facts = replace(facts, gap=facts.gap or ensemble.step * units.time)
     doubts = about_records(facts, records, ensemble.margin, units.acting)
     try:
         paths = run(ensemble, tracks.each, warmups, warn, max(units.delays or [0]) / units.time)
     except SolveError as error:
         error.args = (" ".join([str(error), *(doubt.sentence for doubt in doubts if doubt.rows.any())]),)
         raise
-    errors, misses = (
-        ensemble.errors(paths, tracks),
-        np.split(paths.outputs.clip(*tracks.limits) - tracks.outputs, tracks.firsts[1:]),
-    )
-    usual = ensemble.error if ensemble.growth is None else ensemble.growth[2]
+    misses = np.split(paths.outputs.clip(*tracks.limits) - tracks.outputs, tracks.firsts[1:])
+    usual = ensemble.warmup_error
     missed = np.array([np.nan_to_num(column_means(own**2)) for own in misses]).repeat(sizes, 0)
     is_misfit = (missed > np.maximum(MISFIT * usual, LEAST_MISFIT) ** 2).any(1)
     if units.basis:  # the outputs may no longer repeat each other as they did
@@ -120,8 +93,7 @@ def forecast(
         is_misfit |= (left > max(MISFIT**2 * np.mean(np.square(units.rest or 0)), LEAST_MISFIT**2)).repeat(
             sizes
         )
-    if ensemble.growth is not None:  # a warm-up may show more noise than the training had
-        errors = np.sqrt(errors**2 + np.maximum(missed - usual**2, 0))
+    errors = ensemble.errors(paths, tracks, more_noise=np.maximum(missed - usual**2, 0))
     is_outside = (paths.excess > ensemble.margin) & (ensemble.form != "module")
     doubts += about_simulation(is_outside, paths.spread.max(1), errors.min(1), is_misfit)
     # The warm-up's rows are fitted, so a doubt about them alone would show as a misfit.
@@ -129,9 +101,29 @@ def forecast(
         tracks.firsts + np.minimum(warmups, sizes) * (sizes > warmups)
     ).repeat(sizes)
     doubts = [doubt._replace(rows=doubt.rows & is_free) for doubt in doubts]
-    outputs, marks = units.outputs(paths.outputs), marked(doubts, where, warn)
+    outputs, marks = units.outputs(paths.outputs), marked(doubts, where_among(records), warn)
     parts = (np.split(x, tracks.firsts[1:]) for x in (outputs, units.deviations(errors, outputs), marks))
     return [*map(Simulation, *parts)]
+
+
+def about_warmups(records: Sequence[Record], warmups: Sequence[int], outputs: Sequence[str]) -> list[str]:
+    notes, cold = [], [record.name for record, rows in zip(records, warmups, strict=True) if not rows]
+    if cold:
+        notes.append(
+            f"{len(cold)} record(s), first {cold[0]}, hold no value of {', '.join(outputs[:5])}, and start from the "
+            "rest under their first inputs."
+        )
+    free = sum(map(len, records)) - sum(warmups)
+    if not free:
+        notes.append(
+            "All rows were warm-up: these are fitted values, not a forecast. Set warmup=ROWS to fewer, or add rows "
+            "with empty outputs."
+        )
+    elif sum(warmups):
+        notes.append(
+            f"{sum(warmups):,} row(s) are warm-up, with fitted values; {free:,} are simulated freely."
+        )
+    return notes
 
 
 def _warmed(record: Record, rows: int, facts: Facts, warn: Warn) -> Record:

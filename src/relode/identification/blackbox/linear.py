@@ -8,6 +8,7 @@ from relode.identification.blackbox.member import Member, continuity, minimise
 from relode.identification.linear_algebra import stabilised
 from relode.ode.fields import MLPField
 from relode.ode.integrator import Integrator
+from relode.ode.own_defaults import OwnDefaults
 from relode.optim.least_squares.shooting import Decay, Shooting, Tracks, windows_of
 from relode.optim.objective import assign, flatten, trainable
 
@@ -63,8 +64,8 @@ class Linear:
     ) -> None:
         states, like, outputs = delayed(tracks, latent), tracks.like, tracks.outputs.shape[1]
         width, inputs = states.shape[1], tracks.inputs.shape[1]
-        with torch.random.fork_rng([]):
-            self.member = Member(MLPField(width, [], inputs=inputs), width, inputs, has_points=True).to(like)
+        with OwnDefaults(like.dtype, torch.Generator()):  # Its weights are set below, and draw on no seed.
+            self.member = Member(MLPField(width, [], inputs=inputs), width, inputs).to(like)
         # The error on the longest windows, and on the shortest.
         field, self.variance, self.first_variance = self.member.field, 1.0, 0.1
         weights, span = (

@@ -87,36 +87,31 @@ class Member(nn.Module):
     """A field in scaled units, with a Gaussian prior on its state x given the inputs u.
 
     Under that prior, root·((x, u) − centre) is as large as the noise on an output. `points` are some (x, u) of its
-    training, the extremes among them; a model of format 1 has none. A field that `is_learnt` is confined far from them.
+    training, the extremes among them if it `knows_ranges`. A field that `is_learnt` is confined far from them.
     """
 
     centre: Tensor
     root: Tensor
-    points: Tensor | None
+    points: Tensor
 
     def __init__(
-        self, field: nn.Module, width: int, inputs: int, has_points: bool = False, is_learnt: bool = False
+        self, field: nn.Module, width: int, inputs: int, is_learnt: bool = False, knows_ranges: bool = True
     ) -> None:
         super().__init__()
-        self.field, self.width, self.is_learnt = field, width, is_learnt
-        self.register_buffer(
-            "points", torch.zeros(POINTS + 2 * (width + inputs), width + inputs) if has_points else None
-        )
+        self.field, self.width, self.is_learnt, self.knows_ranges = field, width, is_learnt, knows_ranges
+        self.register_buffer("points", torch.zeros(POINTS + 2 * (width + inputs), width + inputs))
         self.register_buffer("centre", torch.zeros(width + inputs))
         self.register_buffer("root", 1e-3 * torch.eye(width, width + inputs))
 
     @property
     def is_confined(self) -> bool:
-        return self.is_learnt and self.points is not None and not getattr(self.field, "is_linear", False)
+        return self.is_learnt and self.knows_ranges and not getattr(self.field, "is_linear", False)
 
     def learn_prior(self, states: Tensor, tracks: Tracks, variance: float, whole_records: bool) -> None:
         """From the fitted state at every row of `tracks`, whose outputs it misses by `variance`."""
         points = np.concatenate([states.cpu().numpy(), tracks.inputs], axis=1).astype(np.float64)
-        if self.points is not None:
-            rows = np.r_[
-                np.linspace(0, len(points) - 1, POINTS).astype(int), points.argmin(0), points.argmax(0)
-            ]
-            self.points = states.new_tensor(points[rows])
+        rows = np.r_[np.linspace(0, len(points) - 1, POINTS).astype(int), points.argmin(0), points.argmax(0)]
+        self.points = states.new_tensor(points[rows])
         outputs, spread = tracks.outputs.shape[1], np.atleast_2d(np.cov(points.T, ddof=0))
         slack = np.full(len(spread), 1e-3)
         if whole_records and len(tracks.each) >= MANY_RECORDS:
@@ -183,22 +178,15 @@ class Member(nn.Module):
 
     def confined(self) -> "Member":
         """With the field as it is everywhere."""
-        if not self.is_confined or self.points is None:
+        if not self.is_confined:
             return self
         twin = copy.deepcopy(self)
         twin.field, twin.is_learnt = Confined(self.field, self.points, self.width), False
         return twin
 
-    def training_points(self) -> Tensor:
-        """`points`, or in their place the centre and a deviation to each side of it."""
-        if self.points is not None:
-            return self.points
-        steps = torch.eye(len(self.centre)).to(self.centre)
-        return torch.cat([self.centre[None], self.centre + steps, self.centre - steps])
-
     def excess(self, states: Tensor, tracks: Tracks | None = None) -> np.ndarray:
         """How far each state, with its row's inputs, lies outside the training's ranges, as a share of them."""
-        if self.points is None:
+        if not self.knows_ranges:
             return np.zeros(len(states))
         points = states if tracks is None else torch.cat([states, states.new_tensor(tracks.inputs)], 1)
         low, high = box(self.points[:, : points.shape[1]], 0)

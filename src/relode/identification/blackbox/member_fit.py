@@ -90,6 +90,7 @@ class MemberFit:
         self.anchor = flatten(weight for _, weight in named)
         self.precision = flatten(_precision(name, weight, member.width) for name, weight in named)
         self.error: str | None = None  # why it diverged
+        self.was_cut_short = False  # by a limit on the time
 
     def residuals(self) -> Residuals:
         return Residuals(self.tracks.shown(self.states) - self.tracks.outputs, self.tracks)
@@ -158,6 +159,7 @@ class MemberFit:
             assign(trainable(self.member.field), before)
         if outcome.steps and options.optimizer not in SECOND_ORDER and (outcome.error or not is_sound):
             self.error = self.error or outcome.error or "Training diverged. Try a lower optimizer.lr."
+        self.was_cut_short |= outcome.is_last
         if options.budget and outcome.is_last:
             raise OutOfTimeError
 

@@ -1,7 +1,6 @@
 """An ensemble of ODEs for measured series, in the data's own units."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,27 +10,31 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from relode import limits
-from relode.errors import AccuracyWarning, InputError
+from relode.errors import InputError
 from relode.identification.blackbox.ensemble import Ensemble
-from relode.identification.blackbox.forecasting import Simulation, forecast
+from relode.identification.blackbox.forecasting import about_warmups, forecast
 from relode.identification.blackbox.member import Member
+from relode.identification.blackbox.step import EnsembleStep
 from relode.identification.blackbox.units import Units, series_field
-from relode.identification.doubts import about_relations
-from relode.identification.facts import Facts, checked_point, checked_record
+from relode.identification.doubts import Warn, about_relations
+from relode.identification.facts import checked_point
 from relode.identification.linear_algebra import jacobians
-from relode.identification.records.reading import Record
+from relode.identification.model import FittedModel, Forecast, called_from_python
+from relode.identification.records.checks import check_uncensored
+from relode.identification.records.holds import bridged
+from relode.identification.records.record import Record
 from relode.identification.rest import SteadyState, check_autonomous
-from relode.models.base import Model
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
 
 
-class SeriesModel(Model):
+class SeriesModel(FittedModel):
     """x′ = f(x, u), where the state x holds the outputs and then `latent` hidden states.
 
-    `solver` works in scaled time. `lengths` are the windows, in rows, that estimate a state, and `step` is a
-    safe step for rk4. `error` is each output's scaled error on validation data, and `growth` that error at each of
-    `band.HORIZONS`. A model of format 1 has no growth, and its members know no training states.
+    `solver` works in scaled time. `lengths` are the windows, in rows, that estimate a state, and `safe_step` is one
+    for rk4. `error` is each output's scaled error on validation data, and `growth` that error at each of
+    `band.HORIZONS`. Unless it `knows_ranges`, its members' points only stand in for the training states: then nothing
+    is confined to them or counts as outside them, and the band is that error and the members' spread alone.
     """
 
     kind = "series"
@@ -40,26 +43,24 @@ class SeriesModel(Model):
 
     def __init__(
         self,
-        outputs: list[str],
-        inputs: list[str],
+        *,
+        facts: dict[str, Any],
         latent: int,
-        hold: str,
         units: dict[str, Any],
         field: dict[str, Any] | None,
         equations: dict[str, Any] | None,
         solver: dict[str, Any],
         lengths: list[int],
-        step: float,
+        safe_step: float,
         members: int,
-        facts: dict[str, Any],
-        growth: list[list[float]] | None = None,
+        growth: list[list[float]],
         is_bootstrap: bool = False,
+        knows_ranges: bool = True,
     ) -> None:
-        super().__init__()
-        self.outputs, self.inputs, self.latent, self.hold = outputs, inputs, latent, hold
-        self.units, self.field, self.equations = Units(**units), field, equations
-        self.integrator, self.lengths, self.step = Integrator.from_spec(solver), lengths, step
-        self.facts, self.growth, self.is_bootstrap = Facts(**facts), growth, is_bootstrap
+        super().__init__(facts)
+        self.latent, self.units, self.field, self.equations = latent, Units(**units), field, equations
+        self.integrator, self.lengths, self.safe_step = Integrator.from_spec(solver), lengths, safe_step
+        self.growth, self.is_bootstrap, self.knows_ranges = growth, is_bootstrap, knows_ranges
         self.members = nn.ModuleList(
             self.new_member() for _ in range(limits.check_count("members", members, limits.MEMBERS))
         )
@@ -67,24 +68,21 @@ class SeriesModel(Model):
 
     def spec(self) -> dict[str, Any]:
         same = (
-            "outputs",
-            "inputs",
             "latent",
-            "hold",
             "field",
             "equations",
             "lengths",
-            "step",
+            "safe_step",
             "growth",
             "is_bootstrap",
+            "knows_ranges",
         )
-        own = {
+        return {name: getattr(self, name) for name in same} | {
             "units": dataclasses.asdict(self.units),
             "facts": dataclasses.asdict(self.facts),
             "solver": self.integrator.spec,
             "members": len(self.members),
         }
-        return {name: getattr(self, name) for name in same} | own
 
     @property
     def form(self) -> str:
@@ -98,93 +96,81 @@ class SeriesModel(Model):
 
     @property
     def delays(self) -> dict[str, float]:
-        """The dead time of each input that has one, in the data's time unit."""
         return {name: x for name, x in zip(self.inputs, self.units.delays or (), strict=False) if x}
 
+    @property
+    def has_band(self) -> bool:
+        return len(self.members) > 1
+
     def new_member(self) -> Member:
-        field, has_points = series_field(self.field, self.equations, self.units), self.growth is not None
-        is_learnt = self.field is not None and not self.equations and self.field.get("hidden") != []
         return Member(
-            field,
-            self.units.measured + self.latent,
-            len(self.units.acting),
-            has_points,
-            is_learnt,
+            field=series_field(self.field, self.equations, self.units),
+            width=self.units.measured + self.latent,
+            inputs=len(self.units.acting),
+            is_learnt=self.field is not None and not self.equations and self.field.get("hidden") != [],
+            knows_ranges=self.knows_ranges,
         )
 
     def ensemble(self) -> Ensemble:
-        members = [member for member in self.members if isinstance(member, Member)]
-        growth = np.array(self.growth) if self.growth else None
-        integrator = self.integrator, self.estimating(), self.lengths, self.step
         return Ensemble(
-            members, self.units, *integrator, self.form, self.is_bootstrap, self.error.cpu().numpy(), growth
+            members=[member for member in self.members if isinstance(member, Member)],
+            units=self.units,
+            integrator=self.integrator,
+            fixed=self.estimating(),
+            lengths=self.lengths,
+            step=self.safe_step,
+            form=self.form,
+            is_bootstrap=self.is_bootstrap,
+            growth=np.array(self.growth),
         )
 
-    def simulate(
-        self,
-        times: ArrayLike,
-        outputs: ArrayLike | None = None,
-        inputs: ArrayLike | None = None,
-        warmup: int | None = None,
-    ) -> Simulation:
-        """Estimate the state from the first rows of one record, and simulate the others freely.
+    def forecast(
+        self, records: Sequence[Record], warmups: Sequence[int], are_named: bool, notes: list[str], warn: Warn
+    ) -> Forecast:
+        check_uncensored(records, self.outputs)
+        records = [bridged(record, self.facts.holds) for record in records]
+        simulations = forecast(self.ensemble(), self.facts, records, warmups, warn)
+        notes += about_warmups(records, warmups, self.outputs)
+        values, deviations = (np.concatenate(part).T for part in zip(*simulations, strict=True))
+        return Forecast(
+            values=dict(zip(self.outputs, values, strict=True)),
+            deviations=dict(zip(self.outputs, deviations, strict=True)),
+            curve_deviations={},
+            marks=np.concatenate([simulation.warnings for simulation in simulations]),
+        )
 
-        Rows that are not to be trusted give an `AccuracyWarning`, and a simulation that runs away a `SolveError`.
+    def check_label(self, label: str) -> None:
+        raise InputError("record applies to typed equations alone. Give the record's first outputs instead.")
 
-        Args:
-            times: (rows,), never falling. Dates and durations count in seconds.
-            outputs: (rows or fewer, outputs), measured at the first times; NaN where missing. None starts from the
-                rest under the first inputs. A DataFrame's columns go by name, here and in `inputs`.
-            inputs: (rows, inputs), if the model has any.
-            warmup: how many rows of `outputs` to use; by default all.
-        """
-        moments, padded, driving = checked_record(self.facts, self.inputs, times, outputs, inputs, warmup)
-        record = Record("the record", moments, padded, driving, np.arange(len(moments)))
-        if outputs is not None and not len(record.measured):
-            raise InputError(
-                "The warm-up rows hold no output, so the state is unknown. Give at least one, or None."
-            )
-        doubts, rows = list[str](), int(record.measured[-1]) + 1 if len(record.measured) else 0
-        with torch.no_grad():
-            (simulation,) = forecast(self.ensemble(), self.facts, self.hold, [record], [rows], doubts.append)
-        _warn(doubts)
-        return simulation
-
-    def forward(self, times: Tensor, outputs: Tensor | None = None, inputs: Tensor | None = None) -> Tensor:
-        """The outputs of `simulate`, as a tensor without a gradient."""
-        return self.error.new_tensor(self.simulate(times, outputs, inputs).outputs)
+    def step(self) -> EnsembleStep:
+        return EnsembleStep(self.ensemble(), self.facts, self.delays)
 
     def steady_state(self, u: Any = None) -> SteadyState:
-        """The outputs at the rest under the constant inputs `u` that is nearest the training data, and its stability."""
-        ensemble, doubts = self.ensemble(), list[str]()
-        found = ensemble.rests(self._constant(u, doubts), doubts.append)
-        _warn(doubts)
+        ensemble = self.ensemble()
+        with called_from_python() as doubts:
+            found = ensemble.rests(self._constant(u, doubts), doubts.append)
         outputs = ensemble.centre(np.array([rest.state[: self.units.measured] for rest in found.values()]))
         return SteadyState(self.units.outputs(outputs), found[ensemble.central(found)].is_stable)
 
     def linearize(self, u: Any = None, state: ArrayLike | None = None) -> Any:
-        """A `scipy.signal.StateSpace` for small changes about the inputs `u` and their rest, or about `state`.
-
-        The state holds the outputs in the data's units, and then the hidden states.
-        """
+        """The state holds the outputs in the data's units, and then the hidden states."""
         from scipy.signal import StateSpace
 
-        ensemble, units, doubts = self.ensemble(), self.units, list[str]()
-        inputs, member = self._constant(u, doubts), ensemble.members[0]
-        if state is None:
-            member = ensemble.central(found := ensemble.rests(inputs, doubts.append))
-            scaled = found[member].state
-        else:
-            check_autonomous(member.field, member.training_points(), member.width)
-            given = checked_point(
-                "state", state, [*self.outputs, *(f"hidden{i + 1}" for i in range(self.latent))]
-            )
-            hidden = given[len(self.outputs) :] / units.state_scaling(member.width)[1][units.measured :]
-            scaled = np.append(units.states(given[None, : len(self.outputs)]), hidden)
-            ensemble.check_near(member, scaled, inputs, doubts.append)
-        if self.delays:
-            doubts.append(f"A StateSpace has no dead time, so these delays are left out: {self.delays}.")
-        _warn(doubts)
+        ensemble, units = self.ensemble(), self.units
+        with called_from_python() as doubts:
+            inputs, member = self._constant(u, doubts), ensemble.members[0]
+            if state is None:
+                member = ensemble.central(found := ensemble.rests(inputs, doubts.append))
+                scaled = found[member].state
+            else:
+                check_autonomous(member.field, member.points, member.width)
+                given = checked_point(
+                    "state", state, [*self.outputs, *(f"hidden{i + 1}" for i in range(self.latent))]
+                )
+                hidden = given[len(self.outputs) :] / units.state_scaling(member.width)[1][units.measured :]
+                scaled = np.append(units.states(given[None, : len(self.outputs)]), hidden)
+                ensemble.check_near(member, scaled, inputs, doubts.append)
+            self.warn_of_delays(doubts.append)
         point, measured = self.error.new_tensor(np.append(scaled, inputs))[None], units.measured
         (slope,), (matrix,) = jacobians(member.confined().field, point, member.width)
         outputs = units.outputs(scaled[:measured])
@@ -205,7 +191,7 @@ class SeriesModel(Model):
         )
 
     def estimating(self) -> Integrator:
-        return estimating(self.integrator, self.step)
+        return estimating(self.integrator, self.safe_step)
 
     def _constant(self, u: Any, doubts: list[str]) -> np.ndarray:
         """The user's constant inputs, scaled."""
@@ -218,8 +204,3 @@ def estimating(integrator: Integrator, step: float) -> Integrator:
     """Estimating a state takes Gauss-Newton, and so fixed steps."""
     fixed = integrator.solver if isinstance(integrator.solver, FixedStep) else FixedStep("rk4", 1, step)
     return Integrator(fixed, backend=integrator.backend)
-
-
-def _warn(doubts: Sequence[str]) -> None:
-    for doubt in dict.fromkeys(doubts):
-        warnings.warn(doubt, AccuracyWarning, stacklevel=3)

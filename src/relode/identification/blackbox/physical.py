@@ -1,4 +1,4 @@
-"""A user's own equations: their start, and the standard errors of their parameters."""
+"""A user's own equations: the scales of their hidden states, and a first guess of all states."""
 
 import math
 
@@ -6,16 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relode.errors import InputError, SolveError
+from relode.errors import InputError
 from relode.identification.blackbox.member import frozen, minimise
 from relode.identification.blackbox.units import Physical
-from relode.models.refinement import Metrics
+from relode.naming import more_steps
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
 from relode.optim.least_squares.shooting import Decay, Shooting, Tracks, windows_of
 from relode.optim.objective import assign, flatten, trainable
 
-MOST_REPORTED = 100
 EULER = FixedStep("euler")
 
 
@@ -73,54 +72,6 @@ def start_equations(
     if loss == math.inf:
         raise InputError(
             "The field's solution is not finite at its initial parameters, even over a few rows. Start them nearer "
-            "the truth, check for division by zero, or take more solver.steps."
+            f"the truth, check for division by zero, or take {more_steps()}."
         )
     return states, min(loss, 0.1)
-
-
-def parameter_metrics(objective: Shooting, variance: float) -> Metrics:
-    """Each parameter with its standard error, from σ²(JᵀJ)⁻¹ with the initial states free as well."""
-    field, windows = objective.field, objective.windows
-    assert isinstance(field, Physical)
-    named = [(name, weight) for name, weight in field.equations.named_parameters() if weight.requires_grad]
-    labels = [
-        name if weight.numel() == 1 else f"{name}[{','.join(map(str, index))}]"
-        for name, weight in named
-        for index in np.ndindex(*weight.shape)
-    ]
-    if not labels:
-        return {}
-    if len(labels) > MOST_REPORTED:
-        return {
-            "parameters/warning": f"The field has more than {MOST_REPORTED} parameters, so none is listed."
-        }
-    values = flatten(weight for _, weight in named).tolist()
-    freedom = windows.cells - len(labels) - len(windows.leading) * objective.starts.shape[1]
-    errors = np.full(len(labels), np.inf)
-    try:
-        if freedom > 0 and math.isfinite((system := objective.linearise()).loss):
-            noise = variance * windows.cells / freedom
-            errors = (noise * _variances(system.information(), system.system.corner.diagonal()))[
-                : len(labels)
-            ] ** 0.5
-    except (SolveError, torch.linalg.LinAlgError):
-        pass
-    metrics: Metrics = {}
-    for label, value, error in zip(labels, values, errors.tolist(), strict=True):
-        metrics[f"parameters/{label}"] = value
-        metrics |= {f"standard_error/{label}": error} if math.isfinite(error) else {}
-    if unknown := [label for label in labels if f"standard_error/{label}" not in metrics]:
-        metrics["parameters/warning"] = (
-            f"The data do not determine {', '.join(unknown)}: other values fit as well, so no standard error is "
-            "given. Fix some parameters, or measure more."
-        )
-    return metrics
-
-
-def _variances(information: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
-    """The diagonal of the inverse, and inf for a parameter with a share in a direction that the data leave free."""
-    sizes = np.sqrt(np.where(curvatures > 0, curvatures, 1))
-    values, directions = np.linalg.eigh(information / sizes / sizes[:, None])
-    is_free = values < 1e-10
-    variances = (directions[:, ~is_free] ** 2 / values[~is_free]).sum(1) / sizes**2
-    return np.where((directions[:, is_free] ** 2).sum(1) > 1e-4, np.inf, variances)

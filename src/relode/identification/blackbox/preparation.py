@@ -8,15 +8,31 @@ from torch import Tensor
 
 from relode.data.files import Table
 from relode.data.samples import digest
-from relode.errors import InputError
+from relode.identification.blackbox.folds import tested_in_stretches, training_rows
 from relode.identification.blackbox.reduction import MOST_OUTPUTS
 from relode.identification.blackbox.scales import TimeScale, find_units, reduced, usual_gap
 from relode.identification.collinearity import collinear, relations
 from relode.identification.facts import Facts
 from relode.identification.options import RecordOptions
+from relode.identification.records.checks import (
+    check_fittable,
+    check_positive,
+    check_uncensored,
+    with_outputs,
+)
+from relode.identification.records.columns import choose_columns
+from relode.identification.records.holds import (
+    about_interpolated,
+    about_missing_inputs,
+    bridged,
+    given_delays,
+    given_holds,
+    likely_holds,
+)
 from relode.identification.records.outliers import without_outliers
-from relode.identification.records.reading import check_fittable, read_series
-from relode.identification.records.splits import hold_out, tested_in_stretches, training_rows
+from relode.identification.records.reading import read_series
+from relode.identification.records.splits import hold_out
+from relode.naming import setting
 from relode.optim.least_squares.shooting import Tracks
 
 LEAST_ROWS = 5  # a fold needs some rows to train on, one to start from and one to score
@@ -26,8 +42,8 @@ FAST_INPUT = 0.1  # deviations from row to row: holding such an input is visibly
 class Preparation:
     """`tracks` are the training rows in `units`, and `records` the same rows as they were read.
 
-    A user's module sees all columns as they are, so for it nothing is left out unless that is asked for.
-    A model `is_open` if its state is left to the search.
+    A user's module sees all columns as they are. A model `is_open` if its state is left to the search. A run that is
+    carried on keeps to the choices with which it has `begun`.
     """
 
     def __init__(
@@ -38,16 +54,31 @@ class Preparation:
         is_open: bool,
         like: Tensor,
         notes: list[str],
+        begun: Facts | None = None,
     ) -> None:
-        self.hold, self.like, self.notes = data.hold or "zoh", like, notes
-        columns, records = read_series(tables, data, notes)
-        self.hash = digest(x for own in records for x in (own.times, own.outputs, own.inputs))
+        self.like, self.notes = like, notes
+        columns, records = read_series(
+            tables, data.long, lambda table, names: (choose_columns(table, names, data, notes), ()), notes
+        )
+        check_uncensored(records, columns.outputs)
+        if data.residuals == "log":
+            check_positive(records, columns.outputs)
+        given = given_holds(data.hold, columns.inputs)
+        holds = given or ["zoh"] * len(columns.inputs)
+        self.hash = digest(x for own in records for x in (own.times, own.outputs, bridged(own, holds).inputs))
         check_fittable(records, columns, LEAST_ROWS, "the data")
-        if empty := [record.name for record in records if not len(record.measured)]:
-            notes.append(f"Left out {len(empty)} records without any output, the first being {empty[0]}.")
-        if outliers := (not is_physical if data.outliers is None else data.outliers):
-            records = without_outliers(records, columns.outputs, notes, " data.outliers=false keeps them.")
-        split = hold_out([record for record in records if len(record.measured)], data.test_fraction or 0.0)
+        records = with_outputs(records, notes)
+        if begun:
+            holds = begun.holds
+        elif is_physical and not given:
+            holds = [likely_holds(records, column)[0] for column in range(len(holds))]
+            notes += about_interpolated(columns.inputs, holds)
+        notes += about_missing_inputs(records, columns.inputs, holds)
+        records = [bridged(record, holds) for record in records]
+        if outliers := (begun.outliers if begun else data.outliers is not False):
+            remedy = f" {setting('data.outliers', False)} keeps them."
+            records = without_outliers(records, columns.outputs, notes, remedy)
+        split = hold_out(records, data.test_fraction or 0.0)
         check_fittable(split.train, columns, LEAST_ROWS, "the training rows")
         units = find_units(split.train, data.residuals or "scaled", data.saturation is not False)
         self.units = units = units if is_physical else reduced(units, split.train, is_open)
@@ -59,13 +90,14 @@ class Preparation:
         self.facts = Facts(
             **vars(columns),
             ranges=ranges,
+            holds=holds,
             gap=gap,
             outliers=outliers,
-            finds_delays=data.delay is None and not is_physical,
+            finds_delays=begun.finds_delays if begun else data.delay is None and not is_physical,
             relations=[] if is_physical else relations(inputs, units.acting),
         )
-        self.delay(_given_delays(data.delay, columns.inputs, max(np.ptp(own.times) for own in split.train)))
-        self._note_surprises(is_hold_chosen=data.hold is not None)
+        self.delay(given_delays(data.delay, columns.inputs, split.train))
+        self._note_surprises(is_hold_chosen=is_physical or data.hold is not None)
         if len(self.records) > len(split.train) or [*map(len, split.test)] != [*map(len, self.split.test)]:
             notes.append(
                 "The data have gaps too long to simulate across; the state is fitted afresh after each."
@@ -76,7 +108,7 @@ class Preparation:
         self.units = units = replace(self.units, delays=[*map(float, delays)] if any(delays) else None)
         self.records, tracks = [], []
         for record in self.split.train:
-            track = units.track(record.times, record.outputs, record.inputs, self.hold)
+            track = units.track(record.times, record.outputs, record.inputs, self.facts.holds)
             for rows in training_rows(track, self.scale, max(delays, default=0) / units.time):
                 self.records.append(record[rows])
                 tracks.append(track[rows])
@@ -100,14 +132,14 @@ class Preparation:
         for name, limits in zip(columns.outputs, units.limits, strict=True):
             self.notes += [
                 f"'{name}' runs into {limit + 0:g} and stays there, so it is taken to saturate: simulations do not "
-                "pass that value. data.saturation=false fits it as it is."
+                f"pass that value. {setting('data.saturation', False)} fits it as it is."
                 for limit in limits
                 if np.isfinite(limit)
             ]
         if units.basis:
             is_wide = len(columns.outputs) > MOST_OUTPUTS
             reason = "are too many" if is_wide else "repeat each other"
-            remedy = "" if is_wide else " With model.latent given, each output is a state."
+            remedy = "" if is_wide else f" With {setting('model.latent')} given, each output is a state."
             self.notes.append(
                 f"The {len(columns.outputs)} outputs {reason}, so the ODE is fitted to {units.measured} principal "
                 f"component(s), which leave {100 * np.mean(np.square(units.rest or 0)):.2g} % of their variance.{remedy}"
@@ -115,22 +147,13 @@ class Preparation:
         if units.used is not None:
             self.notes.append(
                 f"The {len(columns.inputs)} inputs are too many for one ODE, so only those that explain the most are "
-                f"used: {', '.join(columns.inputs[index] for index in units.used)}. data.inputs chooses others."
+                f"used: {', '.join(columns.inputs[index] for index in units.used)}. {setting('data.inputs')} "
+                f"chooses others."
             )
         changes = np.abs(np.diff(self.tracks.inputs, axis=0))
         if not is_hold_chosen and changes.size and np.median(changes, axis=0).max() > FAST_INPUT:
             self.notes.append(
-                "The inputs change fast and were held between rows (data.hold=zoh). If they are samples of a smooth "
-                "signal, data.hold=cubic fits better."
+                f"The inputs change fast and were held between rows ({setting('data.hold', 'zoh')}). If they are "
+                f"samples of a smooth "
+                f"signal, {setting('data.hold', 'cubic')} fits better."
             )
-
-
-def _given_delays(delay: float | list[float] | None, inputs: Sequence[str], span: float) -> list[float]:
-    delays = delay if isinstance(delay, list) else [delay or 0.0] * len(inputs)
-    if len(delays) != len(inputs) or (delay and not inputs):
-        raise InputError(f"data.delay needs one dead time for all inputs, or one for each of {list(inputs)}.")
-    if max(delays, default=0) >= span:
-        raise InputError(
-            f"data.delay must be shorter than the longest training record, which lasts {span:g}."
-        )
-    return delays

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from relode.identification.records.reading import Record
+from relode.identification.records.record import Record
 
 # Gauss-Newton's work grows with the third power of the outputs, and with the square of the inputs.
 MOST_OUTPUTS, MOST_COMPONENTS, MOST_INPUTS = 12, 8, 16

@@ -5,16 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from relode.identification.linear_algebra import column_means
 from relode.optim.least_squares.shooting import Tracks
 
 EXACT = 4e-7  # of the data's variance: a smaller squared error is that of the steps and of holding the inputs
 MOST_LAGS = 200
 SIGNIFICANT = 2.5  # standard errors
-
-
-@np.errstate(invalid="ignore")
-def column_means(values: np.ndarray) -> np.ndarray:
-    return np.nansum(values, 0) / (~np.isnan(values)).sum(0)
 
 
 class Residuals:

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from relode.identification.blackbox.band import MAD_TO_DEVIATION
 from relode.identification.blackbox.reduction import MOST_INPUTS, components, leading_inputs, may_reduce
-from relode.identification.blackbox.residuals import column_means
 from relode.identification.blackbox.units import Units
-from relode.identification.records.reading import Record
+from relode.identification.linear_algebra import MAD_TO_DEVIATION, column_means
+from relode.identification.records.record import Record
 from relode.optim.least_squares.shooting import Track
 
 # In time units, which are about a radian of an oscillation or half a time constant.

@@ -11,6 +11,7 @@ from torch import nn
 
 from relode.errors import SolveError
 from relode.identification.blackbox.budget import Budget, step_cost
+from relode.identification.blackbox.folds import Sample, make_folds
 from relode.identification.blackbox.linear import Linear, delayed
 from relode.identification.blackbox.member import Forecasts, Member, frozen
 from relode.identification.blackbox.member_fit import (
@@ -21,13 +22,12 @@ from relode.identification.blackbox.member_fit import (
     start_network,
 )
 from relode.identification.blackbox.physical import start_equations
-from relode.identification.blackbox.residuals import column_means
 from relode.identification.blackbox.scales import MEMORY, roughness
 from relode.identification.blackbox.spec import MOST_LATENT, ModelSpec, Size
 from relode.identification.blackbox.term_fit import TermFit
 from relode.identification.blackbox.units import Physical
 from relode.identification.blackbox.validation import WORST, Errors
-from relode.identification.records.splits import Sample, make_folds
+from relode.identification.linear_algebra import column_means
 from relode.ode.fields import MLPField
 from relode.ode.integrator import Integrator
 from relode.optim.least_squares.shooting import Tracks

@@ -16,6 +16,7 @@ from relode.identification.options import EnsembleOptions, RecordOptions
 from relode.models.fields import field_spec
 from relode.models.integrators import chosen_integrator
 from relode.models.options import FieldOptions, OdeOptions
+from relode.naming import setting
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
 
@@ -37,22 +38,29 @@ class Size(NamedTuple):
 def check_options(data: RecordOptions, model: EnsembleOptions, field: FieldOptions) -> None:
     if data.inputs and field.kind not in ("mlp", "custom"):
         raise InputError(
-            f"field={field.kind} takes no inputs. With data.inputs use field=mlp, or your own field."
+            f"field={field.kind} takes no inputs. With {setting('data.inputs')} use field=mlp, or your own field."
         )
     if data.hold and not data.inputs:
         raise InputError(
-            "data.hold says how inputs run between rows, but there are none. Name them in data.inputs."
+            f"{setting('data.hold')} says how inputs run between rows, but there are none. Name them in "
+            f"{setting('data.inputs')}."
         )
     if model.neural_term is not None and field.kind != "custom":
-        raise InputError("model.neural_term adds a network to a field of your own, but this field is one.")
+        raise InputError(
+            f"{setting('model.neural_term')} adds a network to a field of your own, but this field is one."
+        )
     if field.kind == "custom" and not model.neural_term:
         if (model.ensemble or 1) > 1:
             raise InputError(
-                "model.ensemble needs a network: equations alone give every member the same fit. Read the standard "
-                "errors instead, or add model.neural_term=true."
+                f"{setting('model.ensemble')} needs a network: equations alone give every member the same fit. "
+                f"Read the standard "
+                f"errors instead, or add {setting('model.neural_term', True)}."
             )
         if model.decay:
-            raise InputError("model.decay leaves a field of your own alone. It needs model.neural_term=true.")
+            raise InputError(
+                f"{setting('model.decay')} leaves a field of your own alone. It needs "
+                f"{setting('model.neural_term', True)}."
+            )
 
 
 class ModelSpec:
@@ -63,12 +71,11 @@ class ModelSpec:
         ensemble: EnsembleOptions,
         ode: OdeOptions,
         facts: Facts,
-        hold: str,
         units: Units,
         scale: TimeScale,
         like: Tensor,
     ) -> None:
-        self.ensemble, self.ode, self.facts, self.hold = ensemble, ode, facts, hold
+        self.ensemble, self.ode, self.facts = ensemble, ode, facts
         self.units, self.scale, self.like = units, scale, like
         self.is_physical = ode.field.kind == "custom"
         self.is_neural = not self.is_physical or bool(ensemble.neural_term)
@@ -96,7 +103,7 @@ class ModelSpec:
         if not options:
             raise InputError(
                 f"field=hamiltonian needs an even number of states, not {outputs} outputs and "
-                f"model.latent={wanted}. Add one hidden state."
+                f"{setting('model.latent')}={wanted}. Add one hidden state."
             )
         return options
 
@@ -118,7 +125,7 @@ class ModelSpec:
         return size._replace(units=size.units and max(size.units, 24))
 
     def model(self, size: Size) -> SeriesModel:
-        options, inputs, latent = self.ode.field, self.facts.inputs, size.latent
+        options, latent = self.ode.field, size.latent
         width, acting = self.units.measured + latent, len(self.units.acting)
         # Softplus bends once and then runs straight, so it extrapolates far better than tanh, which levels off.
         neural: dict[str, Any] = {"hidden": [size.units], "activation": "softplus", "inputs": acting}
@@ -132,9 +139,16 @@ class ModelSpec:
         elif options.kind != "mlp":
             field = field_spec(options, width)
         model = SeriesModel(
-            *(self.facts.outputs, inputs, latent, self.hold, dataclasses.asdict(self.units)),
-            *(field if self.is_neural else None, equations, self.integrator.spec, self.scale.memories),
-            *(self.scale.step, 1, dataclasses.asdict(self.facts), []),
+            facts=dataclasses.asdict(self.facts),
+            latent=latent,
+            units=dataclasses.asdict(self.units),
+            field=field if self.is_neural else None,
+            equations=equations,
+            solver=self.integrator.spec,
+            lengths=self.scale.memories,
+            safe_step=self.scale.step,
+            members=1,
+            growth=[],
         )
         model.integrator = self.integrator
         return model.to(self.like)

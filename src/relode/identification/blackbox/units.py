@@ -1,5 +1,6 @@
 """The scaled units in which a series is fitted, and a user's equations translated into them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from relode.identification.blackbox.delays import shifted
 from relode.identification.blackbox.reduction import projected
 from relode.identification.blackbox.terms import TermField
 from relode.models.fields import build_field
+from relode.naming import setting
 from relode.optim.least_squares.shooting import Track
 
 
@@ -57,10 +59,13 @@ class Units:
         is_plain = not (self.logarithmic or self.basis)
         return np.append(outputs * is_plain, self.inputs(np.zeros(len(self.input_scales))))
 
-    def track(self, times: np.ndarray, outputs: np.ndarray, inputs: np.ndarray, hold: str) -> Track:
+    def track(
+        self, times: np.ndarray, outputs: np.ndarray, inputs: np.ndarray, holds: Sequence[str]
+    ) -> Track:
         limits = self._scaled(np.array(self.limits).T)[:, : self.measured]
-        inputs = self.inputs(shifted(times, inputs, self.delays or (), hold))
-        return Track.through((times - self.origin) / self.time, self.states(outputs), inputs, hold, limits)
+        inputs = self.inputs(shifted(times, inputs, self.delays or (), holds))
+        acting = [holds[index] for index in self.acting]
+        return Track.through((times - self.origin) / self.time, self.states(outputs), inputs, acting, limits)
 
     def inputs(self, values: np.ndarray) -> np.ndarray:
         return ((values - self.input_centres) / self.input_scales)[..., self.acting]
@@ -68,7 +73,9 @@ class Units:
     def states(self, outputs: np.ndarray) -> np.ndarray:
         """The measured components of the states that show these outputs."""
         if self.logarithmic and (outputs <= 0).any():
-            raise InputError(f"data.residuals=log needs positive outputs, but one is {np.nanmin(outputs):g}.")
+            raise InputError(
+                f"{setting('data.residuals', 'log')} needs positive outputs, but one is {np.nanmin(outputs):g}."
+            )
         return projected(self._scaled(outputs), np.array(self.basis)) if self.basis else self._scaled(outputs)
 
     def left_out(self, outputs: np.ndarray) -> np.ndarray:
@@ -147,7 +154,8 @@ class Physical(nn.Module):
             found = f"shape {tuple(slope.shape)}" if isinstance(slope, Tensor) else type(slope).__name__
             raise InputError(
                 f"The field must return a tensor of the state's shape {tuple(x.shape)}, not {found}. The state "
-                "holds data.outputs, then model.latent hidden states; t has the shape (batch, 1)."
+                f"holds {setting('data.outputs')}, then {setting('model.latent')} hidden states; t has the shape "
+                f"(batch, 1)."
             )
         return slope * rate if self.neural is None else torch.addcmul(self.neural(t, x, u), slope, rate)
 
@@ -160,8 +168,9 @@ class Physical(nn.Module):
         except Exception as error:
             call = "forward(t, y)" if u is None else f"forward(t, y, u), with u of shape {tuple(u.shape)} and"
             raise InputError(
-                f"The field fails in {call} with y of shape {tuple(x.shape)}: {error!r}. y holds data.outputs, "
-                "then model.latent hidden states, and u holds data.inputs."
+                f"The field fails in {call} with y of shape {tuple(x.shape)}: {error!r}. y holds "
+                f"{setting('data.outputs')}, "
+                f"then {setting('model.latent')} hidden states, and u holds {setting('data.inputs')}."
             ) from None
 
     def _like(self, x: Tensor) -> tuple[Tensor, ...]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from relode.identification.blackbox.residuals import column_means
-from relode.identification.records.splits import Fold
+from relode.identification.blackbox.folds import Fold
+from relode.identification.linear_algebra import column_means
 
 WORST = 10.0  # deviations: any larger error counts as this, so that divergence can be compared
 MOSTLY_NOISE = 0.3  # margins are shares of at most this error, since much of a larger one is noise

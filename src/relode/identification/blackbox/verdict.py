@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from relode.naming import setting
+
 # Fewer rows, or a shorter span in time units, cannot tell models apart.
 LEAST_ROWS, LEAST_SPAN = 10, 3
 BETTER = 0.9  # of a baseline's error: a smaller gain is within the luck of a short test
@@ -84,7 +86,7 @@ def verdict(
     if unseen.rows < LEAST_ROWS or (span < LEAST_SPAN and max(constant, lasting) > CERTAIN):
         text = f"There is too little data to tell how good the model is. So far {text[0].lower()}{text[1:]}"
     if unseen.kind == "validation":
-        text += " No rows were held out (data.test_fraction), and the validation rows flatter the model."
+        text += f" No rows were held out ({setting('data.test_fraction')}), and the validation rows flatter the model."
     return text
 
 

@@ -1,102 +1,113 @@
-"""The figures of a fit of equations."""
+"""The figures of the curves of fitted equations."""
 
 import ast
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from relode.errors import SolveError
-from relode.figures.estimates import Profile, Term, correlation_figure, profile_figure, term_figure
+from relode.figures.estimates import Term, term_figure
 from relode.figures.series import MOST_PANELS, Trace, fit_figure, residual_figure
 from relode.figures.style import Figures
-from relode.identification.blackbox.evaluation import BAND
-from relode.identification.mechanistic.experiments import Experiment
-from relode.identification.mechanistic.predicting import warmed
-from relode.identification.mechanistic.report import Report
-from relode.identification.mechanistic.simulator import drives_of
+from relode.identification.mechanistic.forecast import Bands, bands, fitted_to_warmups
+from relode.identification.mechanistic.model import EquationModel
+from relode.identification.mechanistic.problem import Problem
+from relode.identification.mechanistic.simulator import KernelSimulator
+from relode.identification.model import BAND
+from relode.identification.records.record import Record
+from relode.identification.records.splits import Split
 
 POINTS = 400  # of a curve, which is simulated between the rows as well
-MOST_PROFILES = 12
 # Times get a logarithmic axis if half of them lie within this share of their span.
 CROWDED = 0.01
 
 
-def fit_figures(report: Report) -> Figures:
-    model, traces = report.model, list(_traces(report))
-    count, clock = len(model.outputs), (model.facts.time or "time", model.facts.dated)
-    outputs = [_columns(trace, slice(count)) for trace in traces]
+def simulated(model: EquationModel, problem: Problem[KernelSimulator], are_new: bool) -> Bands:
+    """Of the split's records: training records as they were fitted, or new ones from their warm-ups."""
+    if are_new:
+        known = [None] * len(problem.records)
+        return bands(
+            problem, fitted_to_warmups(problem, model.fitted(), known, False, [], lambda doubt: None)
+        )
+    labels = {label: index for index, label in enumerate(model.labels)}
+    return bands(problem, model.fitted().take([labels[record.label] for record in problem.records]))
+
+
+def curve_figures(model: EquationModel, split: Split) -> Figures:
+    traces, observed = list(_traces(model, split)), model.compiled.observed
+    clock = model.facts.time or "time", model.facts.dated
+    outputs = [_columns(trace, [observed[name] for name in model.outputs]) for trace in traces]
     figures: dict[str, Figure] = {
         "fit": fit_figure(outputs, model.outputs, *clock),
         "residuals": residual_figure(outputs, model.outputs, *clock),
     }
-    system = report.simulator.compiled.system
-    if hidden := [name for name in model.quantities[count:] if not system.is_constant(name)]:
-        figures["states"] = fit_figure(
-            [_columns(x, slice(count, count + len(hidden))) for x in traces], hidden, *clock
-        )
-    times = np.concatenate([own.times for own in report.split.train])
+    if hidden := [
+        name for name in observed if name not in model.outputs and not model.system.is_constant(name)
+    ]:
+        places = [observed[name] for name in hidden]
+        figures["states"] = fit_figure([_columns(trace, places) for trace in traces], hidden, *clock)
+    times = np.concatenate([record.times for record in split.train])
     is_logarithmic = times.min() >= 0 and 0 < np.median(times) < CROWDED * times.max()
+    records = len(model.labels) + (len(split.test) if split.whole else 0)
     for figure in figures.values():
-        if len(model.labels) + len(report.split.test) * report.split.whole > len({x.record for x in traces}):
+        if records > len({trace.record for trace in traces}):
             figure.suptitle(f"Some of the {len(model.labels):,} training records", fontsize="medium")
         for panel in figure.axes if is_logarithmic else ():
             panel.set_xscale("log")
             panel.set_xlim(times[times > 0].min() / 2, 2 * times.max())
-    return {**figures, **dict(_terms(report, traces))}
+    return {**figures, **dict(_terms(model, traces))}
 
 
-def figures(report: Report) -> Figures:
-    found = fit_figures(report)
-    names, matrix = report.correlations()
-    if len(names) > 1:
-        found["correlations"] = correlation_figure(names, matrix)
-    if report.rows:
-        found["profiles"] = profile_figure(list(_profiles(report)), len(report.rows))
-    return found
+def _columns(trace: Trace, chosen: list[int]) -> Trace:
+    return trace._replace(
+        data=trace.data[:, chosen],
+        simulated=trace.simulated[:, chosen],
+        band=trace.band[:, chosen],
+        sides=None if trace.sides is None else trace.sides[:, chosen],
+    )
 
 
-def _columns(trace: Trace, chosen: slice) -> Trace:
-    return Trace(*trace[:3], *(values[:, chosen] for values in trace[3:]))
+def _between(record: Record, start: float | None) -> np.ndarray:
+    """Times that divide each interval alike."""
+    times = np.unique(np.append(record.times, record.times[0] if start is None else start))
+    parts = -(-POINTS // len(times))
+    return (times[:-1, None] + np.diff(times)[:, None] * np.arange(1, parts) / parts).reshape(-1)
 
 
-def _filled(experiment: Experiment, hold: str) -> Experiment:
-    """With empty rows between its own."""
-    parts = -(-POINTS // len(experiment))
-    index, part = np.divmod(np.arange((len(experiment) - 1) * parts + 1), parts)
-    filled, shares, drives = experiment[index], part / parts, drives_of(experiment, hold)
-    filled.outputs[part > 0], filled.doses[part > 0] = np.nan, np.nan
-    gaps = np.diff(experiment.times, append=experiment.times[-1])[index]
-    inputs = np.einsum("rd,rdi->ri", shares[:, None] ** np.arange(drives.shape[1]), drives[index])
-    kept = (part == 0) | (gaps > 0)
-    return dataclasses.replace(filled, times=filled.times + shares * gaps, inputs=inputs)[kept]
-
-
-def _traces(report: Report) -> Iterator[Trace]:
-    start, split = report.simulator.compiled.system.start_time, report.split
-    for is_held_out, records in enumerate((split.train, split.test)):
+def _traces(model: EquationModel, split: Split) -> Iterator[Trace]:
+    for is_held_out, records in ((False, split.train), (True, split.test)):
         for number, record in enumerate(records[:MOST_PANELS]):
-            assert isinstance(record, Experiment)
+            warmup = split.warmups[number] if is_held_out else 0
             # A fit at the edge of what can be solved may fail on other steps. Its warnings say so.
-            started = record.started_at(start)
-            for own in (_filled(started, report.model.hold), started):
-                end = record.times[split.warmups[number] - 1] if is_held_out else -np.inf
-                first = int(np.searchsorted(own.times, end, "right"))
+            for more_times in ([_between(record, model.system.start_time)], None):
                 with contextlib.suppress(SolveError):
-                    _, values, deviations = report.simulated([warmed(own, first)], bool(is_held_out))
-                    data = np.full(values.shape, np.nan)
-                    data[:, : own.outputs.shape[1]] = own.outputs
-                    trace = Trace(record.name, bool(is_held_out), own.times, data, values, BAND * deviations)
-                    yield trace.rows(slice(0 if split.whole else first, None))
+                    problem = model.problem([record.with_warmup(warmup)], more_times)
+                    found, rows = (
+                        simulated(model, problem, is_held_out and split.whole),
+                        problem.simulator.positions,
+                    )
+                    data, sides = np.full(found.values.shape, np.nan), np.zeros(found.values.shape, int)
+                    data[rows, : len(model.outputs)], sides[rows, : len(model.outputs)] = (
+                        record.outputs,
+                        record.sides,
+                    )
+                    times = problem.simulator.rows.times
+                    trace = Trace(
+                        record.name, is_held_out, times, data, found.values, BAND * found.deviations, sides
+                    )
+                    yield trace.rows(slice(rows[warmup - 1] + 1 if warmup and not split.whole else 0, None))
                     break
 
 
-def _terms(report: Report, traces: list[Trace]) -> Iterator[tuple[str, Figure]]:
-    values, widths = (np.concatenate([x[part] for x in traces if not x.held_out]) for part in (4, 5))
-    first = len(report.model.quantities)
-    for number, (call, statement) in enumerate(report.simulator.compiled.system.nets, start=1):
+def _terms(model: EquationModel, traces: list[Trace]) -> Iterator[tuple[str, Figure]]:
+    training, first = [trace for trace in traces if not trace.held_out], model.compiled.first_term
+    values, widths = (
+        np.concatenate([x.simulated for x in training]),
+        np.concatenate([x.band for x in training]),
+    )
+    for number, (call, statement) in enumerate(model.system.nets, start=1):
         names, last = [ast.unparse(node) for node in call.args], first + len(call.args)
         title = f"net({', '.join(names)}) in line {statement.line}"
         yield (
@@ -104,13 +115,3 @@ def _terms(report: Report, traces: list[Trace]) -> Iterator[tuple[str, Figure]]:
             term_figure(Term(title, names, values[:, first:last], values[:, last], widths[:, last])),
         )
         first = last + 1
-
-
-def _profiles(report: Report) -> Iterator[Profile]:
-    """Of the shared unknowns, and then record by record."""
-    coordinates, profiles = report.simulator.coordinates, report.profiles
-    for name, place in sorted(report.rows.items(), key=lambda row: row[1])[:MOST_PROFILES]:
-        places = np.r_[report.points[place], profiles.places[place].reshape(-1)]
-        heights = np.r_[0, profiles.heights[place].reshape(-1)]
-        values, ends = (coordinates.units[place[1]] * np.sinh(x) for x in (places, profiles.ends[place]))
-        yield Profile(name, values[np.isfinite(heights)], heights[np.isfinite(heights)], ends)

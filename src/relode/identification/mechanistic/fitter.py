@@ -1,255 +1,290 @@
 """Fits typed equations. The command and `relode.fit` both run these stages."""
 
+import dataclasses
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Generator
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from relode.data.files import Table
-from relode.data.samples import digest
-from relode.equations.compiled import compiled
-from relode.equations.system import parse
-from relode.errors import InputError, SolveError
-from relode.identification.blackbox.member import POINTS
-from relode.identification.doubts import OTHER_UNIT
-from relode.identification.mechanistic import networks
-from relode.identification.mechanistic.coordinates import first_guess
-from relode.identification.mechanistic.experiments import Experiment, read_experiments
+from relode.equations.spelling import column_of
+from relode.errors import InputError
+from relode.identification.mechanistic import findings, networks
+from relode.identification.mechanistic.checks import SolverCheck, about_convergence
+from relode.identification.mechanistic.failure import failure
+from relode.identification.mechanistic.inference import Inference, warning_metrics
+from relode.identification.mechanistic.likelihood import LeastSquares
 from relode.identification.mechanistic.model import EquationModel
-from relode.identification.mechanistic.objective import LeastSquares, flattened
-from relode.identification.mechanistic.report import Report
-from relode.identification.mechanistic.search import Search
+from relode.identification.mechanistic.objective import MeanLoss
+from relode.identification.mechanistic.problem import Problem
+from relode.identification.mechanistic.report import (
+    Report,
+    derived_positions,
+    held_out_scores,
+    training_scores,
+)
+from relode.identification.mechanistic.search import FINE_RTOL, Search
+from relode.identification.mechanistic.setup import Setup
+from relode.identification.mechanistic.simulator import KernelSimulator
 from relode.identification.mechanistic.uncertainty import Uncertainty
-from relode.identification.options import EnsembleOptions, RecordOptions
-from relode.identification.records.splits import hold_out
+from relode.identification.mechanistic.wild import describe, wild_cells
+from relode.identification.records.holds import (
+    about_interpolated,
+    about_missing_inputs,
+    bridged,
+    hold_setting,
+)
+from relode.identification.request import Request
 from relode.keys import Flat
-from relode.models.options import OdeOptions
-from relode.optim.options import TrainingOptions
-from relode.optim.stages.stage import Stage, Stages
+from relode.models.refinement import Metrics
+from relode.naming import setting
+from relode.optim.stages.stage import Outcome, Stage, Stages
 
 STEPS, TOLERANCE = 300, 1e-11
 # A network's fit creeps on for ever, by amounts that change nothing. Its penalty follows the noise, in some stages.
 NET_STAGES, NET_TOLERANCE, NET_WINDOW = 3, 1e-4, 5
-NEAR_DAMPING = 1e-6  # after the search, the optimum is near
-LARGEST = 1e100  # of a measurement, whose square must be a number with room to spare
+NEAR_DAMPING, FAR_DAMPING = 1e-6, 0.1  # after a search, and at the guess
 GRADIENT_RTOL = 1e-13  # differences of the loss need more digits than a fit does
-
-
-def check_options(
-    data: RecordOptions, model: EnsembleOptions, ode: OdeOptions, training: TrainingOptions
-) -> None:
-    reasons = {
-        "data.saturation": (data.saturation, "Write a limit into the equations, with min or max."),
-        "data.outliers": (data.outliers, "Empty the cells that are not to be fitted."),
-        "data.delay": (data.delay, "Shift the input's column, or write the lag as states."),
-        "model.latent": (model.latent is not None, "They name all their states."),
-        "model.ensemble": ((model.ensemble or 1) > 1, "Their band comes from the standard errors."),
-        "model.neural_term": (model.neural_term, "Write net(…) where a term is unknown."),
-        f"solver={ode.solver.kind}": (ode.solver.kind == "leapfrog", "Leave the solver out."),
-        "solver.per_sample=false": (ode.solver.per_sample is False, "Each record takes its own steps."),
-        f"gradient={ode.gradient.kind}": (
-            ode.gradient.kind != "direct",
-            "They are fitted by exact sensitivities.",
-        ),
-        "backend=torch": (ode.backend == "torch", "They are fitted on the kernels."),
-        "trainer.accelerator": (training.device != "cpu", "They are fitted on the CPU."),
-        "trainer.precision=32": (torch.get_default_dtype() != torch.float64, "They are fitted in float64."),
-        "A first-order optimizer, L-BFGS or ranks": (
-            training.choose_optimizer("gauss_newton") != "gauss_newton",
-            "They are fitted by Gauss-Newton, which keeps to their bounds.",
-        ),
-    }
-    for setting, (is_given, reason) in reasons.items():
-        if is_given:
-            raise InputError(f"{setting} does not apply to equations. {reason}")
+MOST_CORRECTIONS = 12  # each of which is followed by a new fit. Few fits need more than two.
+# In −2·log of the likelihood: by so much must another hold fit better than that which the column suggests.
+CLEARLY_BETTER = 8.0
+VISITED = 128  # states that a model keeps, from which to look for a rest
 
 
 class EquationFitter:
-    """A `Problem`. `is_limited` says that the steps are counted, and so start from the guess, without a search."""
+    """A `Fitter`. What a check of the fit finds is put right, and the fit is made again.
 
-    def __init__(
-        self,
-        text: str,
-        tables: Iterable[tuple[str, Table]],
-        data: RecordOptions,
-        options: EnsembleOptions,
-        ode: OdeOptions,
-        training: TrainingOptions,
-        is_limited: bool = False,
-        max_time: float = math.inf,
-    ) -> None:
-        check_options(data, options, ode, training)
-        self.training, self.notes, self.decay, self.max_time = training, list[str](), options.decay, max_time
-        system = parse(text)
-        if options.decay is not None and not system.nets:
-            raise InputError("model.decay holds back the weights of net(…), but the equations have none.")
-        columns, experiments = read_experiments(system, tables, data, self.notes)
-        arrays = [x for own in experiments for x in (own.times, own.outputs, own.inputs, own.doses)]
-        self.data_hash = digest([np.frombuffer(text.encode(errors="replace"), np.uint8), *arrays])
-        if empty := [own.name for own in experiments if not len(own.measured)]:
-            self.notes.append(
-                f"Left out {len(empty)} records without any output, the first being {empty[0]}."
+    With counted steps there is no search and no correction, so that all steps go to one fit from the guess.
+    """
+
+    optimizer = "gauss_newton"
+
+    def __init__(self, text: str, request: Request) -> None:
+        self.request, self.training, self.notes = request, request.training, list[str]()
+        self.setup = setup = Setup(text, request, self.notes)
+        self.model, self.data_hash = setup.model, setup.hash
+        self.problem = self.model.problem(setup.split.train)
+        self.guess = self.problem.parameters.coordinates(setup.guess.values)
+        self.has_net = self.problem.parameters.has_weights
+        if self.has_net:
+            self.model.scales.copy_(
+                torch.from_numpy(networks.prepare(self.problem, self.guess, self.training.seed))
             )
-        self.split = hold_out([own for own in experiments if len(own.measured)], data.test_fraction or 0.0)
-        train: list[Experiment] = self.split.train  # type: ignore[assignment]
-        code = compiled(system, tuple(system.quantities(columns.outputs)), columns.time)
-        outputs = np.concatenate([own.outputs for own in train or experiments])
-        _check_counts(outputs, columns.outputs, code.names, code.shared, len(train))
-        inputs = np.concatenate([own.inputs for own in train])
-        ranges = np.column_stack([inputs.min(0), inputs.max(0)]).tolist()
-        gaps = np.concatenate([np.diff(np.unique(own.times)) for own in train])
-        # Times that span decades, as a stiff system's do, have no usual step.
-        is_even = len(gaps) and gaps.max() < OTHER_UNIT * gaps.min()
-        facts = vars(columns) | {
-            "ranges": ranges,
-            "limited": is_limited,
-            "gap": float(np.median(gaps)) if is_even else None,
-        }
-        self.guess = first_guess(code, columns.outputs, train)
-        self.model = EquationModel(
-            text=text,
-            facts=facts,
-            labels=[own.label for own in train],
-            origins=[float(own.times[0]) for own in train],
-            hold=data.hold or "zoh",
-            weights=_weights(outputs, data.residuals),
-            is_log=data.residuals == "log",
-            units=self.guess.units.tolist(),
-            solver=ode.solver.model_dump(exclude_none=True),
-        )
-        self.simulator = self.model.simulator(train)
-        self.first = self.simulator.coordinates.of(self.guess.values)
-        if system.nets:
-            self.model.scales.copy_(torch.from_numpy(self._prepare_networks()))
-        self.stage_count = NET_STAGES if system.nets and options.decay is None else 1
+            problem = self.model.problem(setup.split.train)
+            self.problem = replace(problem, prior=networks.prior_of(problem, None, request.ensemble.decay))
+        is_penalty_open = self.has_net and request.ensemble.decay is None and self._is_least_squares
+        self._stages_of_a_fit = NET_STAGES if is_penalty_open else 1
+        self.stage_count = self._stages_of_a_fit if self.guess.size else 0
         self.search: Search | None = None
-        self._assign(self.first)
+        self.points = self.guess
+
+    @property
+    def points(self) -> np.ndarray:
+        """The model's, as (records, unknowns)."""
+        return self.problem.parameters.unflattened(self.model.coordinates.numpy(force=True), len(self.guess))
+
+    @points.setter
+    def points(self, points: np.ndarray) -> None:
+        self.model.coordinates.data.copy_(torch.from_numpy(self.problem.parameters.flattened(points)))
 
     def stages(self) -> Stages:
-        simulator, has_net, objective = self.simulator, bool(self.simulator.compiled.nets), self._objective()
-        if not self.model.facts.limited:
-            end = time.perf_counter() + self.max_time
-            self.search = Search(
-                simulator, self.model.outputs, self.first, self.guess.varied, self.training.seed, end
+        self._end = time.perf_counter() + self.request.max_time
+        if not self.request.is_limited:
+            self._search_again()
+        for number in range(MOST_CORRECTIONS + 1):
+            is_late = yield from self._converge()
+            self.inference = Inference(self.problem, self.points, self.guess)
+            self.solver_check = SolverCheck(self.problem, self.points, self.inference.uncertainty)
+            may_correct = not (self.request.is_limited or is_late or number == MOST_CORRECTIONS)
+            if may_correct and (self._shorten_steps() or self._change_holds() or self._leave_out_wild()):
+                self._search_again(self.points)
+            else:
+                may_correct &= not self.has_net
+                self.inference.profiles.trace(stops_at_better=may_correct)
+                if not may_correct or self.inference.profiles.better is None:
+                    break
+                self._take_better(self.inference.profiles.better)
+            self.stage_count += self._stages_of_a_fit if self.guess.size else 0
+        self._has_corrected = may_correct or (self.has_net and not self.request.is_limited)
+        self._finish()
+
+    def score(self) -> Metrics:
+        inference, problem, points, model = self.inference, self.problem, self.points, self.model
+        split = self.setup.split._replace(train=list(problem.records))
+        self.findings = Report(model, split, inference.estimates(derived_positions(model)))
+        scores = self.findings.estimates.metrics() | training_scores(inference)
+        scores |= held_out_scores(model, split) if split.test else {}
+        is_stiff = problem.run(problem.readout, problem.every[0], points).jobs.endings[:, 3].any()
+        scores |= {
+            "solver": "radau5" if is_stiff else model.solver["kind"].replace("auto", "dopri5"),
+            "backend": "fused",
+        }
+        warnings, stuck = inference.warnings() | {"refined": [self.solver_check.warning]}, ""
+        if self.search:
+            warnings["estimates"] += findings.about_optima(
+                problem, points, inference.uncertainty, self.search
             )
-            self._assign(self.search.best())
-            if not self.search.may_go_on():
-                self.notes.append(
-                    "The search was cut short, so a better optimum may exist. Good guesses matter more."
-                )
+            stuck = " ".join(about_convergence(problem, points, inference.uncertainty))
+        if model.facts.outliers and not self._has_corrected:
+            is_wild = wild_cells(problem, points, lambda rest, _: rest.refit(points, self.guess)[0])[0]
+            warnings["residuals"] += [
+                f"The fit keeps {x}, for want of steps or time." for x in describe(problem, is_wild)
+            ]
+        verdict = stuck or findings.verdict(problem, inference.uncertainty.unexplained, self.search)
+        return scores | warning_metrics(warnings) | {"verdict": verdict}
+
+    def objective(self) -> MeanLoss:
+        if not self.guess.size:
+            raise InputError("The equations have no unknown, and so no gradient to test.")
+        simulator = self.problem.simulator
+        exact = simulator.with_method(simulator.method._replace(rtol=GRADIENT_RTOL, record_budget=math.inf))
+        return MeanLoss(replace(self.problem, simulator=exact), self.model.coordinates)
+
+    def settings(self) -> Flat:
+        model, facts = self.model, self.model.facts
+        used: Flat = {"data.outputs": model.outputs, "data.outliers": facts.outliers}
+        used |= {"data.residuals": "scaled"} if self._is_least_squares else {}
+        if facts.inputs:
+            used |= {
+                "data.inputs": [column_of(name) for name in facts.inputs],
+                "data.hold": hold_setting(facts.holds),
+            }
+        # Which method `solver=auto` takes is known only at the estimates, and so is among the scores.
+        return used | (
+            {"solver.budget": int(self.problem.simulator.method.budget)} if "rtol" in model.solver else {}
+        )
+
+    def restore(self, model: EquationModel) -> None:
+        self.model = model
+        self.problem = replace(model.problem(self.problem.records), prior=self.problem.prior)
+
+    @property
+    def _is_least_squares(self) -> bool:
+        return isinstance(self.problem.likelihood, LeastSquares)
+
+    def _searched(self, problem: Problem[KernelSimulator]) -> tuple[Search, np.ndarray]:
+        search = Search(problem, self.guess, self.setup.guess.varied, self.training.seed, self._end)
+        return search, search.best()
+
+    def _search_again(self, *known: np.ndarray) -> None:
+        """It keeps the `known` points if they lead to a better fit."""
+        if self.guess.size:
+            self.search, best = self._searched(self.problem)
+            self.points = self.problem.loosened(FINE_RTOL).refit(best, *known)[0] if known else best
+
+    def _converge(self) -> Generator[Stage, Outcome, bool]:
+        """Returns whether the time is up."""
+        objective, outcome = MeanLoss(self.problem, self.model.coordinates), Outcome()
         if not math.isfinite(objective.linearise().loss):
-            raise self._failure()
-        damping, steps = NEAR_DAMPING if self.search else 0.1, 0
-        tolerance, window = (NET_TOLERANCE, NET_WINDOW) if has_net else (TOLERANCE, 1)
-        for number in range(self.stage_count):
+            raise failure(self.model, self.problem, self.points)
+        for number in range(self._stages_of_a_fit if self.guess.size else 0):
             if number:
-                self._set_decay(self._uncertainty().variance)
-            stage = Stage("fitting", self._objective(), "gauss_newton", STEPS, damping=damping)
-            stage.tolerance, stage.window = tolerance, window
-            steps = (yield stage).steps
-        if steps == STEPS and not has_net:
+                variance = float(Uncertainty(self.problem, self.points).variance.mean())
+                self.problem = replace(self.problem, prior=networks.prior_of(self.problem, variance, None))
+                objective = MeanLoss(self.problem, self.model.coordinates)
+            outcome = yield Stage(
+                name="fitting",
+                objective=objective,
+                optimizer=self.optimizer,
+                steps=STEPS,
+                damping=NEAR_DAMPING if self.search else FAR_DAMPING,
+                goal=0.0 if self._is_least_squares else -math.inf,
+                tolerance=NET_TOLERANCE if self.has_net else TOLERANCE,
+                window=NET_WINDOW if self.has_net else 1,
+            )
+        self._is_converged = self.has_net or outcome.steps != STEPS
+        return outcome.is_last or time.perf_counter() > self._end
+
+    def _rebuild(self) -> None:
+        self.problem = replace(self.model.problem(self.problem.records), prior=self.problem.prior)
+
+    def _shorten_steps(self) -> bool:
+        """Unless the user has chosen them."""
+        solver = self.request.ode.solver
+        if solver.max_step is not None or not (solver.kind == "auto" or solver.adaptive):
+            return False
+        if (step := self.solver_check.sufficient_step()) is None:
+            return False
+        self.model.solver = self.model.solver | {"max_step": step}
+        self.notes.append(
+            f"The solver stepped over something short in t, so the fit was made with steps up to {step:.3g}."
+        )
+        self._rebuild()
+        return True
+
+    def _change_holds(self) -> bool:
+        """To one that a column leaves open, if the measurements clearly ask for it."""
+        facts, loss = self.model.facts, self.inference.uncertainty.loss
+        if self.inference.uncertainty.is_exact:
+            return False
+        for index, hold in list(self.setup.other_holds.items()):
+            del self.setup.other_holds[index]
+            other = dataclasses.replace(facts, holds=[*facts.holds[:index], hold, *facts.holds[index + 1 :]])
+            problem = replace(self.model.problem(self.problem.records, facts=other), prior=self.problem.prior)
+            points, lower = problem.loosened(FINE_RTOL).refit(self.points, tolerance=NET_TOLERANCE)
+            gain = loss - lower
+            if self._is_least_squares:
+                gain = problem.cells.size * math.log(loss / max(lower, 1e-300)) if lower < math.inf else 0
+            if gain > CLEARLY_BETTER:
+                self.model.facts, self.problem, self.points = other, problem, points
+                return True
+        return False
+
+    def _leave_out_wild(self) -> bool:
+        if not self.model.facts.outliers or self.inference.uncertainty.is_exact:
+            return False
+
+        def refit(rest: Problem[KernelSimulator], may_be_far_off: bool) -> np.ndarray:
+            starts = (
+                [self.points, self._searched(rest)[1]]
+                if may_be_far_off and self.guess.size
+                else [self.points]
+            )
+            return rest.loosened(FINE_RTOL).refit(*starts, tolerance=NET_TOLERANCE)[0]
+
+        is_wild, points = wild_cells(self.problem, self.points, refit)
+        if not is_wild.any():
+            return False
+        remedy = f"{setting('data.outliers', False)} keeps them."
+        self.notes += [f"Left out {readings}. {remedy}" for readings in describe(self.problem, is_wild)]
+        self.problem, self.points = self.problem.without(is_wild), points
+        if self.request.data.residuals in (None, "scaled") and self._is_least_squares:
+            plain = ["plain"] * len(self.model.outputs)
+            self.model.weights = LeastSquares.by_deviations(self.problem.cells, plain).weights.tolist()
+            self._rebuild()
+        return True
+
+    def _take_better(self, points: np.ndarray) -> None:
+        self.points = self.problem.loosened(FINE_RTOL).refit(points, self.points)[0]
+        if self.search:
+            self.search.outdone(by=self.inference.uncertainty.loss - self.problem.loss(self.points))
+
+    def _finish(self) -> None:
+        model, problem, uncertainty, facts = (
+            self.model,
+            self.problem,
+            self.inference.uncertainty,
+            self.model.facts,
+        )
+        if not self.setup.are_holds_given:
+            self.notes += about_interpolated(facts.inputs, facts.holds)
+        self.notes += about_missing_inputs(problem.records, facts.inputs, facts.holds, but=facts.defaults)
+        if self.search and not self.search.is_complete:
+            self.notes.append(
+                "The search was cut short, so a better optimum may exist. Good guesses matter more."
+            )
+        if not self._is_converged:
             self.notes.append(
                 f"The fit was still improving after {STEPS} steps, so the estimates are not final."
             )
-        self.uncertainty, self.model.visited = self._uncertainty(), self._visited()
-        self.model.covariance.copy_(torch.from_numpy(self.uncertainty.covariance))
-        self.model.noise.copy_(torch.from_numpy(self.uncertainty.noise.variances))
-
-    def objective(self) -> LeastSquares:
-        method = self.simulator.method._replace(rtol=GRADIENT_RTOL, record_budget=math.inf)
-        return LeastSquares(self.simulator.changed(method=method), self.model.coordinates)
-
-    def settings(self) -> Flat:
-        model, method = self.model, self.simulator.method
-        used: Flat = {"data.outputs": model.outputs, "data.residuals": "scaled"}
-        if model.facts.inputs:
-            used |= {"data.inputs": model.facts.inputs, "data.hold": model.hold}
-        # Which method `solver=auto` takes is known only at the estimates, and so is among the scores.
-        return used | ({"solver.budget": int(method.budget)} if "rtol" in model.solver else {})
-
-    def report(self) -> Report:
-        return Report(self.model, self.simulator, self.uncertainty, self.search, self.split, self.notes)
-
-    def _objective(self) -> LeastSquares:
-        return LeastSquares(self.simulator, self.model.coordinates)
-
-    def _uncertainty(self) -> Uncertainty:
-        return Uncertainty(self.simulator, self.simulator.observe(self.model.estimates().points))
-
-    def _visited(self) -> list[list[float]]:
-        simulator, model = self.simulator, self.model
-        columns = [model.quantities.index(name) for name in simulator.compiled.system.states]
-        states = simulator.observe(model.estimates().points)[:, columns, 0]
-        points = np.column_stack([states, np.concatenate([own.inputs for own in simulator.experiments])])
-        return points[:: -(-len(points) // POINTS)].tolist()
-
-    def _assign(self, points: np.ndarray) -> None:
-        self.model.coordinates.data.copy_(torch.from_numpy(flattened(points, self.simulator.compiled.shared)))
-
-    def _prepare_networks(self) -> np.ndarray:
-        scales = networks.prepare(self.simulator, self.model.facts, self.first, self.training.seed)
-        self.simulator = self.simulator.changed(constants=scales)
-        self._set_decay(None)
-        return scales
-
-    def _set_decay(self, variance: float | None) -> None:
-        rows = self.simulator.rows
-        size = float(np.nanvar(rows.targets * rows.weights, 0).mean()) or 1.0
-        variance = (
-            networks.FIRST_NOISE * size if variance is None else max(networks.LEAST_NOISE * size, variance)
-        )
-        decay = variance / networks.WEIGHT_SPREAD**2
-        self.simulator.decay = decay if self.decay is None else self.decay * (~np.isnan(rows.targets)).sum()
-
-    def _failure(self) -> SolveError:
-        """No start could be simulated. This says why the guess cannot, and which line is the first to fail."""
-        simulator, points = self.simulator, self.model.estimates().points
-        system, blame = simulator.compiled.system, ""
-        names = (*self.model.outputs, *system.states, *system.order)
-        every = simulator.changed(compiled=compiled(system, names, self.model.facts.time))
-        kept = every.run(np.arange(len(points)), points, keeps=True).kept[:, : len(names), 0]
-        is_reached = np.isfinite(kept).any(1, keepdims=True)
-        for _, index in np.argwhere(is_reached & ~np.isfinite(kept)):
-            if index >= len(self.model.outputs):
-                blame = f" It begins with {names[index]}, in line {system.lines[names[index]].line}."
-                break
-        try:
-            simulator.observe(points)
-        except SolveError as error:
-            remedy = (
-                "Check the equations and the units, and give guesses and bounds at which they can be solved."
-            )
-            if error.reason == "step budget" and self.model.solver["kind"] not in ("auto", "radau5"):
-                remedy = "The system may be stiff: leave the solver out, or use solver=radau5."
-            message = f"The equations cannot be solved from any start. {error}{blame} {remedy}"
-            return SolveError(message, error.reason, error.time)
-        return SolveError("The residuals overflow at every start. Check the units and the guesses.")
-
-
-def _weights(outputs: np.ndarray, residuals: str | None) -> list[float]:
-    if residuals in ("raw", "log"):
-        return [1.0] * outputs.shape[1]
-    deviations, sizes = np.nanstd(outputs, 0), np.nanmax(np.abs(outputs), 0)
-    return (1 / np.where(deviations > 1e-12 * sizes, deviations, np.where(sizes > 0, sizes, 1))).tolist()
-
-
-def _check_counts(
-    outputs: np.ndarray, names: list[str], unknowns: list[str | None], shared: int, records: int
-) -> None:
-    for name, values in zip(names, outputs.T, strict=True):
-        if np.isnan(values).all():
-            raise InputError(
-                f"The output '{name}' is empty in the training rows. Leave it out of data.outputs."
-            )
-        if np.nanmax(np.abs(values)) > LARGEST:
-            raise InputError(f"The output '{name}' is larger than {LARGEST:g}. Give it in another unit.")
-    if not unknowns:
-        raise InputError("The equations have nothing to fit. Mark an unknown with its guess, as in: k ~ 0.5")
-    count = sum(name is not None for name in unknowns[:shared]) + records * (len(unknowns) - shared)
-    if (cells := int((~np.isnan(outputs)).sum())) <= count:
-        raise InputError(
-            f"Too few measurements: {cells} for {count} unknowns, estimated starts included. Fix some with =, give the "
-            "starts, or measure more."
-        )
+        model.covariance.copy_(torch.from_numpy(uncertainty.covariance))
+        model.noise.copy_(torch.from_numpy(uncertainty.noise))
+        observed = problem.run_whole(self.points).results[:, 0].reshape(-1, problem.simulator.observed)
+        states = observed[problem.simulator.positions][
+            :, [model.compiled.observed[x] for x in model.system.states]
+        ]
+        inputs = np.concatenate([bridged(record, facts.holds).inputs for record in problem.records])
+        visited = np.column_stack([states, inputs])[np.isfinite(states).all(1)]
+        model.visited = visited[:: -(-len(visited) // VISITED)].tolist()

@@ -1,8 +1,7 @@
 """Equations with their estimates, as a run keeps them."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,259 +9,351 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from relode.equations.compiled import compiled
+from relode.data.files import Table
+from relode.equations.compiled import Compiled, compiled
 from relode.equations.lowering import unit_scales
 from relode.equations.module import Equations, Observed
-from relode.equations.system import parse
-from relode.errors import AccuracyWarning, InputError
-from relode.identification.blackbox.forecasting import Simulation
+from relode.equations.parsing import parse
+from relode.equations.system import System
+from relode.errors import InputError
 from relode.identification.doubts import (
     RANGE_MARGIN,
     Doubt,
+    Warn,
     about_records,
     about_warmup,
     marked,
     misses_warmup,
 )
-from relode.identification.facts import Facts, checked_point, checked_record
-from relode.identification.mechanistic.coordinates import Coordinates
-from relode.identification.mechanistic.experiments import Experiment
-from relode.identification.mechanistic.forecast import Estimates, forecast
-from relode.identification.mechanistic.objective import spread
+from relode.identification.facts import Facts, checked_point
+from relode.identification.mechanistic.binding import check_records, repeated_doses
+from relode.identification.mechanistic.cells import cells_of
+from relode.identification.mechanistic.forecast import Fitted, bands, fitted_to_warmups
+from relode.identification.mechanistic.likelihood import LeastSquares, Likelihood, NoiseLines
 from relode.identification.mechanistic.operating import OperatingPoints
-from relode.identification.mechanistic.simulator import Residuals, Simulator, method_of
+from relode.identification.mechanistic.parameters import Parameters, parameters_of
+from relode.identification.mechanistic.problem import Problem
+from relode.identification.mechanistic.simulator import KernelSimulator, method_of
+from relode.identification.mechanistic.step import EquationStep
+from relode.identification.mechanistic.timeline import timeline_of
+from relode.identification.model import FittedModel, Forecast, called_from_python
+from relode.identification.records.holds import bridged
+from relode.identification.records.reading import read_records
+from relode.identification.records.record import Record, where_among
 from relode.identification.rest import SteadyState
-from relode.models.base import Model
 
 Field = TypeVar("Field", bound=Equations)
+# Of the smallest measurement over the largest. Where all count alike, a state must be right down to this share of that.
+RELATIVE_DEPTH = 0.01
 
 
-class EquationModel(Model):
-    """`quantities` are the outputs, the other states, and the derived quantities.
+class EquationModel(FittedModel):
+    """`text` is the user's, and `implied` are lines that the fit has added to it.
 
     `labels` name the training records, and `origins` are their first times. `weights` and `is_log` are those of the
-    residuals. `noise` is each output's variance in their units, and `covariance` that of each record's coordinates.
-    `visited` are some states of the fitted curves, each with its inputs.
+    residuals, unless there are noise lines. `units` are those of the coordinates, and `dead_times` the inputs'.
+    `visited` are some states of the fitted curves, each with its inputs. The tensors are those of `Fitted`.
     """
 
     kind = "equations"
+    has_own_start = True
     covariance: Tensor
     noise: Tensor
     scales: Tensor
 
     def __init__(
         self,
+        *,
         text: str,
         facts: dict[str, Any],
         labels: list[str],
         origins: list[float],
-        hold: str,
         weights: list[float],
         is_log: bool,
         units: list[float],
         solver: dict[str, Any],
+        implied: str = "",
+        dead_times: list[float] | None = None,
         visited: list[list[float]] | None = None,
     ) -> None:
-        super().__init__()
-        self.text, self.facts, self.labels, self.hold, self.solver = (
-            text,
-            Facts(**facts),
-            labels,
-            hold,
-            solver,
-        )
-        self.origins, self.weights, self.is_log, self.units = origins, weights, is_log, units
-        self.visited = visited or []
-        system, self.outputs = parse(text), self.facts.outputs
-        self.inputs = list(dict.fromkeys([*self.facts.inputs, *system.doses]))
-        self.quantities = system.quantities(self.outputs)
-        code = compiled(system, tuple(self.quantities), self.facts.time)
-        count, double = len(code.names), torch.float64
+        super().__init__(facts)
+        self.text, self.implied, self.labels, self.origins = text, implied, labels, origins
+        self.weights, self.is_log, self.units, self.solver = weights, is_log, units, solver
+        self.dead_times, self.visited = dead_times or [0.0] * len(self.facts.inputs), visited or []
+        code, records, double = self.compiled, len(labels), torch.float64
+        count = len(code.names)
         self.coordinates = nn.Parameter(
-            torch.zeros(code.shared + len(labels) * (count - code.shared), dtype=double)
+            torch.zeros(code.shared + records * (count - code.shared), dtype=double)
         )
-        self.register_buffer("covariance", torch.zeros(len(labels), count, count, dtype=double))
-        self.register_buffer("noise", torch.zeros(len(weights), dtype=double))
+        self.register_buffer("covariance", torch.zeros(records, count, count, dtype=double))
+        self.register_buffer("noise", torch.zeros(records, len(weights), dtype=double))
         scales = [scale for arguments in code.arguments for scale in unit_scales(arguments)]
         self.register_buffer("scales", torch.tensor(scales, dtype=double))
 
     def spec(self) -> dict[str, Any]:
-        same = ("text", "labels", "origins", "hold", "weights", "is_log", "units", "solver", "visited")
+        same = (
+            "text",
+            "implied",
+            "labels",
+            "origins",
+            "weights",
+            "is_log",
+            "units",
+            "solver",
+            "dead_times",
+            "visited",
+        )
         return {name: getattr(self, name) for name in same} | {"facts": dataclasses.asdict(self.facts)}
 
-    def simulator(self, experiments: list[Experiment]) -> Simulator:
-        code = compiled(parse(self.text), tuple(self.quantities), self.facts.time)
-        residuals, method = Residuals(np.array(self.weights), self.is_log), method_of(self.solver)
-        coordinates = Coordinates(code, np.array(self.units))
-        return Simulator(code, coordinates, experiments, self.hold, residuals, method, _array(self.scales))
+    @property
+    def whole_text(self) -> str:
+        return f"{self.text}\n{self.implied}" if self.implied else self.text
 
-    def estimates(self) -> Estimates:
-        shared = compiled(parse(self.text), tuple(self.quantities), self.facts.time).shared
-        points = spread(_array(self.coordinates), len(self.labels), shared)
-        return Estimates(points, _array(self.covariance), _array(self.noise), self.outputs)
+    @property
+    def system(self) -> System:
+        return parse(self.whole_text)
+
+    @property
+    def compiled(self) -> Compiled:
+        return compiled(self.system, tuple(self.outputs), self.facts.time)
+
+    @property
+    def unknowns(self) -> Parameters:
+        return parameters_of(self.compiled, self.units)
+
+    @property
+    def likelihood(self) -> Likelihood:
+        if noises := self.system.noises:
+            return NoiseLines([noises[name].family for name in self.outputs])
+        return LeastSquares(np.array(self.weights), ["log" if self.is_log else "plain"] * len(self.outputs))
+
+    @property
+    def delays(self) -> dict[str, float]:
+        return {name: delay for name, delay in zip(self.facts.inputs, self.dead_times, strict=True) if delay}
+
+    def problem(
+        self,
+        records: Sequence[Record],
+        more_times: Sequence[np.ndarray] | None = None,
+        facts: Facts | None = None,
+    ) -> Problem[KernelSimulator]:
+        """On these records. Each may get rows at `more_times`, and other `facts` may be tried."""
+        system, likelihood, cells, method = (
+            self.system,
+            self.likelihood,
+            cells_of(records),
+            method_of(self.solver),
+        )
+        timelines = [
+            timeline_of(
+                record,
+                system,
+                facts or self.facts,
+                self.dead_times,
+                more_times[index] if more_times else None,
+            )
+            for index, record in enumerate(records)
+        ]
+        sizes = np.abs(cells.values[cells.values != 0])
+        if len(sizes) and (self.is_log or system.noises):
+            method = method._replace(
+                depth=min(method.depth, RELATIVE_DEPTH * float(sizes.min() / sizes.max()))
+            )
+        return Problem(
+            simulator=KernelSimulator(self.compiled, timelines, method, constants=_array(self.scales)),
+            parameters=self.unknowns,
+            likelihood=likelihood,
+            records=records,
+            outputs=self.outputs,
+            cells=cells,
+        )
+
+    def fitted(self) -> Fitted:
+        points = self.unknowns.unflattened(_array(self.coordinates), len(self.labels))
+        return Fitted(points=points, covariance=_array(self.covariance), noise=_array(self.noise))
 
     def field(self, record: str | None = None) -> Equations:
         """The equations at the estimates, for `relode.solve`. `record` says whose, if records have their own."""
-        return self._at_estimates(Equations(self.text), self._chosen(record))
+        return self._at_estimates(Equations(self.whole_text), self._chosen(record))
 
     def shared_values(self) -> dict[str, float]:
         """The estimates of the unknowns, but for those that differ between records."""
-        unknowns, weights = (
-            parse(self.text).unknowns,
-            self._at_estimates(Equations(self.text), None).parameters(),
-        )
+        unknowns = self.unknowns
+        values = unknowns.values(self.fitted().points[0])
+        scopes = ("shared", "record") if len(self.labels) == 1 else ("shared",)
         return {
-            name: weight.item()
-            for (name, unknown), weight in zip(unknowns.items(), weights, strict=False)
-            if not unknown.is_per_record or len(self.labels) == 1
+            x.name: float(y)
+            for x, y in zip(unknowns.each, values, strict=True)
+            if x.name and x.scope in scopes
         }
 
     def networks(self) -> list[list[list[float]]]:
         """The weights and the scales of each."""
-        system, weights = parse(self.text), list(self._at_estimates(Equations(self.text), None).parameters())
-        sizes = [len(unit_scales(len(call.args))) for call, _ in system.nets]
+        code, point = self.compiled, self.fitted().points[0]
+        sizes = [len(unit_scales(arguments)) for arguments in code.arguments]
         scales = self.scales.split(sizes) if sizes else []
         return [
-            [x.tolist(), y.tolist()] for x, y in zip(weights[len(system.unknowns) :], scales, strict=True)
+            [point[weights].tolist(), own.tolist()] for weights, own in zip(code.nets, scales, strict=True)
         ]
 
     def steady_state(self, u: Any = None, record: str | None = None) -> SteadyState:
-        """The outputs at the rest under the constant inputs `u` that is nearest the training data, and its stability."""
         points = self._operating_points(self._chosen(record))
         rest = points.rest(inputs := points.inputs(u))
         return SteadyState(points.linearised(rest.state, inputs)[0], rest.is_stable)
 
     def linearize(self, u: Any = None, state: ArrayLike | None = None, record: str | None = None) -> Any:
-        """A `scipy.signal.StateSpace` for small changes about the inputs `u` and their rest, or about `state`."""
         from scipy.signal import StateSpace
 
-        points = self._operating_points(self._chosen(record))
-        inputs = points.inputs(u)
-        own = (
-            points.rest(inputs).state if state is None else checked_point("state", state, points.field.states)
-        )
-        return StateSpace(*points.linearised(own, inputs)[1])
+        with called_from_python() as doubts:
+            points = self._operating_points(self._chosen(record))
+            inputs = points.inputs(u)
+            about = (
+                points.rest(inputs).state
+                if state is None
+                else checked_point("state", state, points.field.states)
+            )
+            self.warn_of_delays(doubts.append)
+        return StateSpace(*points.linearised(about, inputs)[1])
 
-    def resting_starts(
-        self, experiment: Experiment, index: int | None, warn: Callable[[str], None]
-    ) -> np.ndarray | None:
-        """The starts that the equations leave open, at the rest under the first inputs of a new, unmeasured record."""
-        system = parse(self.text)
-        if len(experiment.measured) or not (self.inputs and system.estimated_starts):
+    def step(self) -> EquationStep:
+        if self.facts.gap is None:
+            raise InputError("The training's times span decades, so no step suits them. Use action=predict.")
+        remarks = ["The step gives no dose: add it to the state."] if self.system.doses else []
+        if len(self.labels) > 1 and (own := [x.name for x in self.unknowns.each if x.scope == "record"]):
+            remarks.append(f"It has the training records' typical {', '.join(map(str, own))}.")
+        return EquationStep(self._operating_points(None), self.facts.gap, self.delays, remarks)
+
+    def check_label(self, label: str) -> None:
+        if label not in self.labels:
+            raise InputError(
+                f"There is no training record '{label}'. They are: {', '.join(self.labels[:24])}."
+            )
+
+    def read(self, table: Table, facts: Facts, notes: list[str]) -> list[Record]:
+        system = self.system
+        records = read_records(
+            table, facts, notes, system.dose_columns, needs_outputs=False, defaults=facts.defaults
+        )
+        notes += [f"Warning: {sentence}" for sentence in repeated_doses(system, records)]
+        return records
+
+    def forecast(
+        self, records: Sequence[Record], warmups: Sequence[int], are_named: bool, notes: list[str], warn: Warn
+    ) -> Forecast:
+        warm = [record.with_warmup(rows) for record, rows in zip(records, warmups, strict=True)]
+        check_records(self.system, warm, self.facts, self.is_log, notes)
+        labels = {label: index for index, label in enumerate(self.labels)}
+        known = [labels.get(record.label, 0 if len(labels) == 1 else None) for record in warm]
+        rests = {
+            number: starts
+            for number, (record, index) in enumerate(zip(warm, known, strict=True))
+            if not (are_named and record.label in labels)
+            and (starts := self._resting_starts(record, index, warn)) is not None
+        }
+        anchored = [x if i in rests else self._anchored(x, known[i], warn) for i, x in enumerate(warm)]
+        problem, unknowns = self.problem(anchored), self.unknowns
+        fitted = fitted_to_warmups(problem, self.fitted(), known, self.facts.outliers, notes, warn)
+        for number, starts in rests.items():
+            values = np.pad(starts, (len(unknowns) - len(starts), 0))
+            fitted.points[number, unknowns.is_start] = unknowns.coordinates(values)[unknowns.is_start]
+            fitted.covariance[number] *= np.outer(~unknowns.is_start, ~unknowns.is_start)
+        notes += self._about_warmups(sum(warmups), len(rests), has_new=None in known)
+
+        values, deviations, of_curves = (part[problem.simulator.positions] for part in bands(problem, fitted))
+        observed = self.compiled.observed
+        for name, place in observed.items():
+            for label, part in ((name, values), (f"{name}_std", deviations)):
+                if not np.isfinite(part[:, place]).all():
+                    warn(f"{label} is not finite in some rows.")
+        return Forecast(
+            values={name: values[:, place] for name, place in observed.items()},
+            deviations={name: deviations[:, place] for name, place in observed.items()},
+            curve_deviations={name: of_curves[:, observed[name]] for name in self.outputs},
+            marks=marked(self._doubts(warm, values, deviations), where_among(warm), warn),
+        )
+
+    def _about_warmups(self, rows: int, resting: int, has_new: bool) -> list[str]:
+        notes, scopes = [], {parameter.scope for parameter in self.unknowns.each}
+        if resting:
+            notes.append(
+                f"{resting} record(s) hold no measurement, and start from the rest under their first inputs."
+            )
+        if rows and ("start" in scopes or (has_new and "record" in scopes)):
+            notes.append(
+                f"Each record's own unknowns were estimated from its warm-up: {rows:,} row(s) in all."
+            )
+        elif rows and "record" not in scopes:
+            notes.append("The measurements were not needed: the fit's estimates determine the simulation.")
+        return notes
+
+    def _resting_starts(self, record: Record, index: int | None, warn: Warn) -> np.ndarray | None:
+        """The starts that the equations leave open, at the rest under the first inputs of an unmeasured record."""
+        system = self.system
+        if len(record.measured) or not (self.inputs and system.estimated_starts):
             return None
         try:
-            rest = self._operating_points(index).rest(experiment.inputs[0])
+            rest = self._operating_points(index).rest(bridged(record, self.facts.holds).inputs[0])
         except InputError:
             warn(
-                f"The equations have no rest to start from, so {experiment.name} starts as the training data did."
+                f"The equations have no rest to start from, so {record.name} starts as the training data did."
             )
             return None
         if not rest.is_stable:
             warn("The simulation starts from a rest that is not stable, so the least disturbance changes it.")
         return rest.state[[system.states.index(name) for name in system.estimated_starts]]
 
-    def _chosen(self, record: str | None) -> int | None:
-        index = self.record_index(record)
-        if index is None and any(x.is_per_record for x in parse(self.text).unknowns.values()):
-            raise InputError(
-                f"Each record has unknowns of its own. Name one of: {', '.join(self.labels[:24])}."
-            )
-        return index
-
-    def _operating_points(self, index: int | None) -> OperatingPoints:
-        return OperatingPoints(
-            self._at_estimates(Observed(self.text, self.outputs), index), self.facts, self.visited
-        )
-
-    def _at_estimates(self, field: Field, index: int | None) -> Field:
-        """Those of one record, or of a typical one."""
-        system, points = parse(self.text), self.estimates().points
-        code = compiled(system, tuple(self.quantities), self.facts.time)
-        values = Coordinates(code, np.array(self.units)).values(
-            points.mean(0) if index is None else points[index]
-        )
-        ordered = np.r_[values[[code.names.index(name) for name in system.unknowns]], values[code.weights]]
-        nn.utils.vector_to_parameters(torch.from_numpy(ordered), field.parameters())
-        field.get_buffer("_data").copy_(self.scales)
-        return field
-
-    def record_index(self, record: str | None) -> int | None:
-        if record is not None and str(record) not in self.labels:
-            raise InputError(
-                f"There is no training record '{record}'. They are: {', '.join(self.labels[:24])}."
-            )
-        return self.labels.index(str(record)) if record is not None else 0 if len(self.labels) == 1 else None
-
-    def anchored(self, experiment: Experiment, index: int | None, warn: Callable[[str], None]) -> Experiment:
+    def _anchored(self, record: Record, index: int | None, warn: Warn) -> Record:
         """Without measurements, a training record's curve goes on from its own start, if nothing drives it."""
-        system, first = parse(self.text), experiment.times[0]
+        system, first = self.system, record.times[0]
         if (
             index is None
             or system.start_time is not None
-            or len(experiment.measured)
+            or len(record.measured)
             or first == self.origins[index]
         ):
-            return experiment
+            return record
         if not system.starts and not self.inputs and first > self.origins[index]:
-            return experiment.started_at(self.origins[index])
+            return dataclasses.replace(record, origin=self.origins[index])
         warn(
-            f"The simulation of {experiment.name} starts afresh at its first row, at {first:.10g}, and not at the "
+            f"The simulation of {record.name} starts afresh at its first row, at {first:.10g}, and not at the "
             f"training record's {self.origins[index]:.10g}. To go on from there, include the rows from that time."
         )
-        return experiment
+        return record
 
-    def doubts(self, experiments: list[Experiment], values: np.ndarray, std: np.ndarray) -> list[Doubt]:
-        """About the forecast of these experiments' rows, whose measurements are their warm-up.
+    def _doubts(self, records: list[Record], values: np.ndarray, deviations: np.ndarray) -> list[Doubt]:
+        """Equations hold for any inputs and times. A network in them knows only those of its training."""
+        acting, count = range(len(self.facts.inputs)) if self.system.nets else (), len(self.outputs)
+        sizes = [len(record) for record in records]
+        exact = [dataclasses.replace(x, outputs=np.where(x.sides, np.nan, x.outputs)) for x in records]
+        parts = (np.split(x[:, :count], np.cumsum(sizes)[:-1]) for x in (values, deviations))
+        is_misfit = np.repeat([*map(misses_warmup, exact, *parts)], sizes)
+        filled = [bridged(record, self.facts.holds) for record in records]
+        return [*about_records(self.facts, filled, RANGE_MARGIN, acting), about_warmup(is_misfit)]
 
-        Equations hold for any inputs and times. A network in them knows only those of its training.
-        """
-        acting, count = range(len(self.facts.inputs)) if parse(self.text).nets else (), len(self.outputs)
-        sizes = [len(own) for own in experiments]
-        parts = (np.split(x[:, :count], np.cumsum(sizes)[:-1]) for x in (values, std))
-        is_misfit = np.repeat([*map(misses_warmup, experiments, *parts)], sizes)
-        return [*about_records(self.facts, experiments, RANGE_MARGIN, acting), about_warmup(is_misfit)]
+    def _chosen(self, record: str | None) -> int | None:
+        if record is not None:
+            self.check_label(str(record))
+            return self.labels.index(str(record))
+        if len(self.labels) > 1 and any(parameter.scope == "record" for parameter in self.unknowns.each):
+            raise InputError(
+                f"Each record has unknowns of its own. Name one of: {', '.join(self.labels[:24])}."
+            )
+        return None
 
-    def simulate(
-        self,
-        times: ArrayLike,
-        outputs: ArrayLike | None = None,
-        inputs: ArrayLike | None = None,
-        warmup: int | None = None,
-        record: str | None = None,
-    ) -> Simulation:
-        """The outputs of one record, and the standard deviation of a measurement's difference from them.
+    def _operating_points(self, index: int | None) -> OperatingPoints:
+        field = self._at_estimates(Observed(self.whole_text, self.outputs), index)
+        return OperatingPoints(field, self.facts, self.visited)
 
-        Args:
-            times: (rows,), never falling. Dates and durations count in seconds.
-            outputs: (rows or fewer, outputs), if the record's own unknowns are to be estimated from measurements.
-            inputs: (rows, inputs), with the doses last, and NaN where there is none. A DataFrame's go by name.
-            warmup: how many rows of `outputs` to use; by default all.
-            record: the training record whose own estimates to use; by default a new record.
-        """
-        outputs = np.empty((0, len(self.outputs))) if outputs is None else outputs
-        moments, known, given = checked_record(self.facts, self.inputs, times, outputs, inputs, warmup)
-        system = parse(self.text)
-        if system.start_time is not None and moments[0] < system.start_time:
-            raise InputError(f"times must not begin before the equations' start, at {system.start_time:g}.")
-        doses, driving = (
-            given[:, [self.inputs.index(x) for x in system.doses]],
-            given[:, : len(self.facts.inputs)],
-        )
-        own = Experiment("the record", moments, known, driving, np.arange(len(moments)), doses, "")
-        notes: list[str] = []
-        index = self.record_index(record)
-        starts = None if record is not None else self.resting_starts(own, index, notes.append)
-        own = self.anchored(own, index, notes.append) if starts is None else own
-        found = forecast(self.simulator([own]), self.estimates(), [index], notes, [starts])
-        outputs, std = (part[-len(moments) :, : len(self.outputs)] for part in found)
-        marks = marked(self.doubts([own[-len(moments) :]], outputs, std), own.where, notes.append)
-        for note in notes:
-            warnings.warn(note, AccuracyWarning, stacklevel=2)
-        return Simulation(outputs, std, marks)
-
-    def forward(self, times: Tensor, outputs: Tensor | None = None, inputs: Tensor | None = None) -> Tensor:
-        """The outputs of `simulate`, as a tensor without a gradient."""
-        return self.noise.new_tensor(self.simulate(times, outputs, inputs).outputs)
+    def _at_estimates(self, field: Field, index: int | None) -> Field:
+        """Those of one record, or of a typical one."""
+        code, points = self.compiled, self.fitted().points
+        values = self.unknowns.values(points.mean(0) if index is None else points[index])
+        ordered = np.r_[
+            values[[code.names.index(name) for name in self.system.unknowns]], values[code.weights]
+        ]
+        nn.utils.vector_to_parameters(torch.from_numpy(ordered), field.parameters())
+        field.get_buffer("_data").copy_(self.scales)
+        return field
 
 
 def _array(values: Tensor) -> np.ndarray:

@@ -1,71 +1,70 @@
-"""The mean squared residual of all records, for a stage of training."""
+"""The mean loss of all records' cells, for a stage of training."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from relode.identification.mechanistic.simulator import Simulator
+from relode.identification.mechanistic.problem import Problem
 from relode.optim.least_squares.blocks import Normal
 from relode.optim.least_squares.side_by_side import step_within
 from relode.optim.objective import Objective
 
 
-def spread(flat: np.ndarray, records: int, shared: int) -> np.ndarray:
-    """From the shared coordinates and then each record's own, to (records, unknowns)."""
-    own = flat[shared:].reshape(records, (len(flat) - shared) // records)
-    return np.concatenate([np.tile(flat[:shared], (records, 1)), own], 1)
-
-
-def flattened(points: np.ndarray, shared: int) -> np.ndarray:
-    return np.concatenate([points[0, :shared], points[:, shared:].reshape(-1)])
-
-
-class LeastSquares(Objective):
+class MeanLoss(Objective):
     """A trial that is accepted is not simulated again to linearise it."""
 
     backend = "fused"
 
-    def __init__(self, simulator: Simulator, coordinates: nn.Parameter) -> None:
+    def __init__(self, problem: Problem, coordinates: nn.Parameter) -> None:
         super().__init__()
-        self.simulator, self.coordinates, self.shared = simulator, coordinates, simulator.compiled.shared
-        self.records = np.arange(len(simulator.experiments))[None]
-        self.cells = int((~np.isnan(simulator.rows.targets)).sum())
+        self.problem, self.coordinates, self.cells = problem, coordinates, problem.cells.size
         self._last: tuple[bytes, np.ndarray, Normal] | None = None
 
     def normal(self) -> tuple[np.ndarray, Normal]:
-        flat = self.coordinates.numpy(force=True)
+        flat, problem = self.coordinates.numpy(force=True), self.problem
         if self._last is None or self._last[0] != flat.tobytes():
-            points = spread(flat, self.records.size, self.shared)[None]
-            self._last = flat.tobytes(), points, self.simulator.normal(self.records, points)
+            points = problem.parameters.unflattened(flat, len(problem.records))[None]
+            self._last = flat.tobytes(), points, problem.normal(problem.every, points)
         return self._last[1:]
 
     def loss(self) -> Tensor:
         self._last = None if torch.is_grad_enabled() else self._last  # so that a gradient's cost can be timed
-        losses, (gradients,), _ = self.normal()[1]
-        loss = self.coordinates.new_tensor(losses.sum() / self.cells)
+        normal, shared = self.normal()[1], self.problem.parameters.shared
+        loss, (gradients,) = self.coordinates.new_tensor(normal.losses.sum() / self.cells), normal.gradients
         if not torch.is_grad_enabled():
             return loss
-        whole = np.concatenate([gradients[:, : self.shared].sum(0), gradients[:, self.shared :].reshape(-1)])
+        whole = np.concatenate([gradients[:, :shared].sum(0), gradients[:, shared:].reshape(-1)])
         return loss + loss.new_tensor(2 * whole / self.cells) @ (self.coordinates - self.coordinates.detach())
 
     def linearise(self) -> "Local":
-        return Local(self, *self.normal())
+        return Local(self.problem, *self.normal())
 
 
 class Local:
-    """The damping's unit is the loss itself, since a unit step in any coordinate is a large one."""
+    """The damping's unit is the mean squared residual, since a unit step in any coordinate is a large one."""
 
-    def __init__(self, objective: LeastSquares, points: np.ndarray, normal: Normal) -> None:
-        self.objective, self.points, self.normal = objective, points, normal
-        self.loss = self.curvature = float(normal.losses.sum()) / objective.cells
+    def __init__(self, problem: Problem, points: np.ndarray, normal: Normal) -> None:
+        self.parameters, self.cells, self.points, self.normal = (
+            problem.parameters,
+            problem.cells.size,
+            points,
+            normal,
+        )
+        self.loss, self.curvature = (
+            float(part.sum()) / self.cells for part in (normal.losses, normal.squares)
+        )
 
     @np.errstate(all="ignore")
     def step(self, damping: float) -> tuple[Tensor, float]:
-        own, bounds = self.objective, self.objective.simulator.coordinates.bounds
+        parameters = self.parameters
         try:
             change, predicted = step_within(
-                self.normal, own.shared, np.array([damping * own.cells]), self.points, *bounds
+                self.normal,
+                parameters.shared,
+                np.array([damping * self.cells]),
+                self.points,
+                *parameters.bounds,
             )
         except np.linalg.LinAlgError as error:
             raise torch.linalg.LinAlgError(error) from None
-        return torch.from_numpy(flattened(change[0], own.shared)), float(predicted[0]) / own.cells
+        return torch.from_numpy(parameters.flattened(change[0])), float(predicted[0]) / self.cells

@@ -1,184 +1,238 @@
-"""Profile-likelihood intervals: how far an unknown can move before no choice of the others fits well enough."""
+"""Profile-likelihood intervals: how far an estimate can move before no choice of the others fits well enough."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from relode.identification.mechanistic.simulator import Simulator
-from relode.identification.mechanistic.uncertainty import Uncertainty
+from relode.identification.mechanistic.parameters import LINEAR_SHARE
+from relode.identification.mechanistic.problem import Problem
+from relode.identification.mechanistic.tracing import POINTS, Loss, Plan, Tracer, Traces
+from relode.identification.mechanistic.uncertainty import Uncertainty, errors_of
 from relode.optim.least_squares.blocks import Normal
-from relode.optim.least_squares.side_by_side import minimise
 
 # With more records, those other than an unknown's own enter by their quadratic model, which keeps the cost linear.
 MOST_REFITTED = 16
-POINTS, TRIALS, ACCURACY = 30, 40, 2e-3
-FIRST_SHARE, GROWTH, LONGEST_STRIDE = 0.5, 2.5, 1.5
-FARTHEST = 12.0  # in coordinates: a factor of 160,000, past which an interval counts as open
-CLIFF, MOST_TRIES = 0.05, 2  # a bracket this narrow, whose inner end is still low, holds a jump
-RTOL = 1e-8
+FARTHEST = 12.0  # in coordinates, past the estimate and the guess: a factor of 160,000, where an interval counts as open
+RTOL = 1e-7
+# How far the spring gives, as a share of the interval. One that holds a derived quantity must let it bend.
+UNKNOWN_GIVES, DERIVED_GIVES = 1e-3, 2e-2
+BETTER_FIT = 0.05  # in variances of the noise: a smaller gain moves no estimate by a quarter of its error
 # Problems are solved side by side up to so many numbers in their matrices, and multiplications for one trial.
 AT_ONCE, WORK_AT_ONCE = 2**24, 2e8
-MOST_WORK, WORK_PER_RECORD = 4e10, 4e7  # about half a minute's, after which no more profiles are begun
+MOST_WORK, WORK_PER_RECORD = 4e10, 4e7  # about half a minute's, after which profiles are given up
+SIGNS = np.array([-1.0, 1.0])
 
 
-class Profiles(NamedTuple):
-    """Arrays of (records, unknowns, the two sides, …), in coordinates. A shared unknown's are in the first record.
+class Derived(NamedTuple):
+    """A quantity of shared unknowns, with its error by the delta method, and the ends of its interval.
 
-    `heights` are the square root of the loss's rise at `places`, where 1 is the interval's end.
+    Unless it `is_regular`, one of its unknowns is not determined, and that error says nothing.
     """
 
+    value: float
+    error: float
     ends: np.ndarray
-    places: np.ndarray
-    heights: np.ndarray
-    gain: float  # by which the best point that was met lies below the fit, in variances of the noise
-    is_skipped: np.ndarray  # for want of time: such an end is that of the linear model
+    quantile: float
+    is_regular: bool
 
 
-def profiles_of(simulator: Simulator, points: np.ndarray, uncertainty: Uncertainty) -> Profiles:
-    simulator = simulator.changed(method=simulator.method._replace(rtol=max(simulator.method.rtol, RTOL)))
-    shape, gain, counts, coordinates = (*points.shape, 2), 0.0, simulator.counts, simulator.coordinates
-    errors = np.where(uncertainty.is_determined, uncertainty.errors(uncertainty.classical), np.inf)
-    reach = uncertainty.quantile * uncertainty.widening * errors * coordinates.slopes(points)
-    sides = [coordinates.of(coordinates.values(points) + sign * reach) for sign in (-1, 1)]
-    ends = np.stack([side.clip(*coordinates.bounds) for side in sides], -1)
-    found, is_skipped = (ends, *np.full((2, *shape, POINTS), np.nan)), np.zeros(shape, bool)
-    if uncertainty.is_exact or not uncertainty.freedom > 0:  # the solver's own error would swamp the rise
-        return Profiles(found[0], found[1], found[2], gain, is_skipped)
-    begun = counts.work
-    simulator.run(np.arange(len(points)), points)
-    for wanted, is_alone in _batches(simulator, points, (counts.work - begun) / len(points)):
-        if counts.work - begun > MOST_WORK + WORK_PER_RECORD * len(points):
-            is_skipped[tuple(wanted.T)] = True
-            continue
-        *parts, own = _Tracing(simulator, points, uncertainty, wanted, is_alone).run()
-        for kept, part in zip(found, parts, strict=True):
-            kept[tuple(wanted.T)] = part
-        gain = max(gain, own)
-    return Profiles(found[0], found[1], found[2], gain, is_skipped)
+class Profiles:
+    """Arrays of (records, unknowns, the two sides, …), in coordinates. A shared unknown's are in the first record.
 
+    `heights` are the root of the loss's rise at `places`, where 1 is the interval's end. A profile that `is_skipped`,
+    for want of time or at a blow-up, has the end of the linear model, or the farthest that it reached.
+    `better` are points with a clearly lower loss, if any were met.
+    """
 
-def _batches(simulator: Simulator, points: np.ndarray, work: float) -> Iterator[tuple[np.ndarray, bool]]:
-    """Rows of (record, unknown, side), and whether only that record is simulated. `work` is one record's."""
-    shared, (records, count) = simulator.compiled.shared, points.shape
-    every = np.argwhere(np.broadcast_to(simulator.coordinates.is_named[:, None], (records, count, 2)))
-    every = every[(every[:, 0] == 0) | (every[:, 1] >= shared)]
-    alone = (every[:, 1] >= shared) & (not shared or records > MOST_REFITTED)
-    for is_alone in (False, True):
-        jobs = min(AT_ONCE / count**2, WORK_AT_ONCE / max(work, 1))
-        wanted, size = every[alone == is_alone], max(int(jobs / (1 if is_alone else records)), 1)
-        for first in range(0, len(wanted), size):
-            yield wanted[first : first + size], is_alone
-
-
-class _Tracing:
     def __init__(
-        self,
-        simulator: Simulator,
-        points: np.ndarray,
-        uncertainty: Uncertainty,
-        wanted: np.ndarray,
-        is_alone: bool,
+        self, problem: Problem, points: np.ndarray, uncertainty: Uncertainty, guess: np.ndarray
     ) -> None:
-        (record, unknown, side), shared = wanted.T, simulator.compiled.shared
-        self.shared, self.uncertainty, self.prior = shared, uncertainty, None
-        self.records = record[:, None] if is_alone else np.tile(np.arange(len(points)), (len(wanted), 1))
-        self.simulator, self.points = (
-            simulator.changed(decay=0.0) if is_alone else simulator,
-            points[self.records],
+        self.problem, self.points, self.uncertainty, self.guess = (
+            problem.loosened(RTOL),
+            points,
+            uncertainty,
+            guess,
         )
-        self.sign, self.centre = 2.0 * side - 1, points[record, unknown]
-        is_own = (self.records == record[:, None]) | (unknown < shared)[:, None]
-        self.is_fixed = is_own[..., None] & (np.arange(points.shape[1]) == unknown[:, None, None])
-        self.bound = np.array(simulator.coordinates.bounds)[side, unknown]
-        self.limit = uncertainty.quantile * uncertainty.widening[record, unknown] * uncertainty.variance**0.5
-        errors = uncertainty.errors(uncertainty.covariance)[record, unknown]
-        self.linear = np.where(
-            uncertainty.is_determined[record, unknown], uncertainty.quantile * errors, np.inf
+        parameters, shape = problem.parameters, (*points.shape, 2)
+        errors = np.where(uncertainty.is_determined, errors_of(uncertainty.classical), np.inf)
+        self.reaches = uncertainty.quantiles * uncertainty.widening * errors
+        self.limits = uncertainty.quantiles * uncertainty.widening * np.sqrt(uncertainty.variance)[:, None]
+        values, halves = parameters.values(points), self.reaches * parameters.slopes(points)
+        sides = (parameters.coordinates(values + sign * halves).clip(*parameters.bounds) for sign in SIGNS)
+        self.ends, self.is_skipped = np.stack(list(sides), -1), np.zeros(shape, bool)
+        self.places, self.heights = np.full((2, *shape, POINTS), np.nan)
+        self.better: np.ndarray | None = None
+        # Where the solver's own error would swamp the rise, there is nothing to trace.
+        self.can_trace = not uncertainty.is_exact and bool(
+            np.isfinite(self.limits).all() and self.limits.all()
         )
-        normal = self.simulator.normal(self.records, self.points)
-        self.loss = normal.losses.sum(1)
-        if is_alone and shared:
-            self.prior = uncertainty.inverse.others()[record], -normal.gradients[:, 0, :shared]
+        self._within = [points]
+        self._last_work = problem.simulator.counts.work + MOST_WORK + WORK_PER_RECORD * len(points)
+        self._is_traced = False
 
-    def _refit(
-        self, going: np.ndarray, starts: np.ndarray, distances: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        def linearise(problems: np.ndarray, at: np.ndarray) -> Normal:
-            normal = self.simulator.normal(self.records[own := going[problems]], at)
-            if self.prior is None:
-                return normal
-            offsets = (at - self.points[own])[:, 0, : self.shared]
-            return normal.with_prior(self.prior[0][own], self.prior[1][own], offsets)
+    def trace(self, stops_at_better: bool) -> None:
+        """The unknowns'. If it `stops_at_better`, the profiles are of no use once there are better points."""
+        if not self.can_trace:
+            return
+        problem, counts, self._is_traced = self.problem, self.problem.simulator.counts, True
+        before = counts.work
+        self._normal = replace(problem, prior=None).normal(problem.every, self.points[None])
+        self._loss = problem.loss(self.points) if problem.prior else float(self._normal.losses.sum())
+        for wanted, is_alone in self._batches(work=(counts.work - before) / len(self.points)):
+            if stops_at_better and self.better is not None and not is_alone:
+                return
+            self._trace_unknowns(wanted, is_alone, stops_at_better and not is_alone)
 
-        place = (self.centre[going] + self.sign[going] * distances)[:, None, None]
-        low, high = (
-            np.where(self.is_fixed[going], place, bound) for bound in self.simulator.coordinates.bounds
-        )
-        # Of the two starts, the extrapolated one can overshoot where the valley bends.
-        every = np.arange(len(going))
-        losses = [linearise(every, own.clip(low, high)).losses.sum(1) for own in starts]
-        starts = starts[np.argmin(losses, 0), every]
-        tolerance = ACCURACY / 10 / self.uncertainty.freedom
-        return minimise(
-            linearise, starts, (low, high), self.shared, TRIALS, tolerance, first_damping=tolerance
-        )[:2]
+    def derived(self, positions: Mapping[str, int]) -> dict[str, Derived]:
+        """The quantities that the simulator observes at these positions, as far as they are finite."""
+        if not positions:
+            return {}
+        uncertainty, found = self.uncertainty, {}
+        observed = self.problem.at_the_start(np.array([points[0] for points in self._within]))
+        is_open = (np.abs(self.ends[0]) >= np.abs(self.problem.parameters.bounds).max()).any(1)
+        for name, position in positions.items():
+            value, gradient = float(observed[0, position, 0]), observed[0, position, 1:]
+            classical, error = (
+                float(np.sqrt(np.abs(gradient @ covariance[0] @ gradient)))
+                for covariance in (uncertainty.classical, uncertainty.covariance)
+            )
+            if not np.isfinite(value + gradient.sum()):
+                continue
+            is_read = gradient != 0
+            is_regular = bool((uncertainty.is_determined[0] & ~is_open)[is_read].all())
+            widenings, quantiles = uncertainty.widening[0, is_read], uncertainty.quantiles[0, is_read]
+            widening = np.clip(error / classical, 1, widenings.max(initial=1)) if classical > 0 else 1.0
+            quantile = float(quantiles.max() if len(quantiles) else uncertainty.quantiles.min(initial=0))
+            error = widening * classical
+            linear = Derived(value, error, value + SIGNS * quantile * error, quantile, is_regular)
+            if self._is_traced and is_read.any():
+                limit = quantile * widening * uncertainty.variance[0] ** 0.5
+                linear = linear._replace(
+                    ends=self._trace_derived(position, linear, limit, observed[:, position, 0])
+                )
+            found[name] = linear
+        return found
 
-    @np.errstate(all="ignore")
-    def run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-        """Each profile walks outward from the estimate, and then closes in on the limit."""
-        count, gain = len(self.records), 0.0
-        places, heights = np.full((2, count, POINTS), np.nan)
-        room = np.minimum(np.abs(self.bound - self.centre), FARTHEST)
-        inner, outer = np.zeros((2, count)), np.full((2, count), np.inf)  # a distance, and its height
-        last, direction, ends = self.points.copy(), np.zeros_like(self.points), self.bound.copy()
-        distances, going = (
-            np.minimum(FIRST_SHARE * np.minimum(self.linear, 1), room),
-            np.flatnonzero(room > 0),
+    def _has_time(self) -> bool:
+        return self.problem.simulator.counts.work < self._last_work
+
+    def _batches(self, work: float) -> Iterator[tuple[np.ndarray, bool]]:
+        """Rows of (record, unknown, side), and whether only that record is simulated. `work` is one record's."""
+        parameters, (records, count) = self.problem.parameters, self.points.shape
+        every = np.argwhere(np.broadcast_to(parameters.is_named[:, None], (records, count, 2)))
+        every = every[(every[:, 0] == 0) | (every[:, 1] >= parameters.shared)]
+        alone = (every[:, 1] >= parameters.shared) & (self.problem.is_separable or records > MOST_REFITTED)
+        jobs = min(AT_ONCE / max(count, 1) ** 2, WORK_AT_ONCE / max(work, 1))
+        for is_alone in (False, True):
+            wanted, size = every[alone == is_alone], max(int(jobs / (1 if is_alone else records)), 1)
+            for first in range(0, len(wanted), size):
+                yield wanted[first : first + size], is_alone
+
+    def _trace_unknowns(self, wanted: np.ndarray, is_alone: bool, stops_at_better: bool) -> None:
+        (record, unknown, side), parameters = wanted.T, self.problem.parameters
+        if not self._has_time():
+            self.is_skipped[record, unknown, side] = True
+            return
+        records = record[:, None] if is_alone else np.tile(self.problem.every, (len(wanted), 1))
+        signs, centres, bounds = (
+            SIGNS[side],
+            self.points[record, unknown],
+            np.array(parameters.bounds)[side, unknown],
         )
-        tries = np.zeros(count, int)
-        for number in range(POINTS):
-            if not len(going):
-                break
-            here = distances[going]
-            ahead = direction[going] * (here - inner[0, going])[:, None, None]
-            starts = np.array([last[going], last[going] + ahead])
-            found, losses = self._refit(going, starts, here)
-            gain = max(gain, (self.loss[going] - losses).max() / self.uncertainty.variance)
-            height = np.sqrt(np.maximum(losses - self.loss[going], 0)) / self.limit[going]
-            places[going, number], heights[going, number] = (
-                self.centre[going] + self.sign[going] * here,
-                height,
-            )
-            within = going[is_within := height < 1]
-            direction[within] = (found - last[going])[is_within] / (here - inner[0, going])[
-                is_within, None, None
-            ]
-            last[within], inner[:, within] = found[is_within], (here[is_within], height[is_within])
-            outer[:, going[~is_within]] = here[~is_within], height[~is_within]
-            # A point that was too high may have been started too far off. From nearby it gets another try.
-            is_cliff = (
-                (outer[0] - inner[0] < CLIFF * np.minimum(outer[0], 1))
-                & (inner[1] < 1 - 4 * CLIFF)
-                & (tries < MOST_TRIES)
-            )
-            outer[:, is_cliff], tries = np.inf, tries + is_cliff
-            (near, below), (far, above) = inner[:, going], outer[:, going]
-            share = np.where(above < np.inf, (1 - below) / (above - below), 0.5)
-            outward = np.minimum(here * np.clip(1 / height, 1 + ACCURACY, GROWTH), here + LONGEST_STRIDE)
-            # Halving now and then ends the slow approach from one side.
-            between = near + (far - near) * (0.5 if number > 5 and number % 2 else share)
-            distances[going] = np.where(far < np.inf, between, np.minimum(outward, room[going]))
-            is_found = np.abs(height - 1) < ACCURACY
-            end = np.where(
-                above < np.inf, near + (far - near) * share, np.where(is_found, here / height, np.nan)
-            )
-            ends[going] = np.where(np.isnan(end), ends[going], self.centre[going] + self.sign[going] * end)
-            going = going[~is_found & (near < room[going]) & (near < (1 - ACCURACY) * far)]
-        # A flat valley that ends in a cliff has only outrun the solver or the fit.
-        return (
-            np.where(np.isinf(self.linear) & (inner[1] < 2 * CLIFF), self.bound, ends),
-            places,
-            heights,
-            gain,
+        to_guess = np.maximum(signs * (self.guess[record, unknown] - centres), 0)
+        plan = Plan(
+            points=self.points[records],
+            slots=0 * record if is_alone else record,
+            losses=self._normal.losses[0, record] if is_alone else np.full(len(wanted), self._loss),
+            limits=self.limits[record, unknown],
+            centres=centres,
+            signs=signs,
+            rooms=np.minimum(np.abs(bounds - centres), to_guess + FARTHEST),
+            reaches=self.reaches[record, unknown],
+            gives=UNKNOWN_GIVES * np.minimum(self.reaches[record, unknown], 1),
         )
+        units = np.eye(len(parameters))[unknown]
+
+        def coordinate(profiles: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return points[np.arange(len(profiles)), plan.slots[profiles], unknown[profiles]], units[profiles]
+
+        least_gains = BETTER_FIT * self.uncertainty.variance[record]
+        loss = (
+            self._alone(record)
+            if is_alone
+            else lambda profiles, at: self.problem.normal(records[profiles], at)
+        )
+        traces = Tracer(plan, loss, coordinate, parameters.bounds, parameters.shared).run(
+            lambda gains: self._has_time() and not (stops_at_better and (gains > least_gains).any())
+        )
+        place, is_unfinished = (record, unknown, side), np.isnan(traces.ends)
+        linear = np.maximum(signs * (self.ends[place] - centres), traces.reached)
+        ends = centres + signs * np.where(is_unfinished, linear, traces.ends)
+        self.ends[place] = ends.clip(*np.array(parameters.bounds)[:, unknown])
+        self.places[place], self.heights[place] = (
+            centres[:, None] + signs[:, None] * traces.distances,
+            traces.heights,
+        )
+        self.is_skipped[place] = is_unfinished
+        # Far out along an open side, a formula has lost its digits.
+        is_telling = (unknown < parameters.shared) & (np.isfinite(traces.ends) | (plan.rooms < FARTHEST))
+        self._within += [] if is_alone else list(traces.within[is_telling])
+        self._keep_better(traces, records, is_better=traces.gains > least_gains)
+
+    def _alone(self, record: np.ndarray) -> Loss:
+        """Each profile's record, with what the others know of the shared unknowns as a prior."""
+        problem, shared = replace(self.problem, prior=None), self.problem.parameters.shared
+        if not shared:
+            return lambda profiles, points: problem.normal(record[profiles, None], points)
+        matrices, pulls = self.uncertainty.inverse.others(), -self._normal.gradients[0, :, :shared]
+
+        def loss(profiles: np.ndarray, points: np.ndarray) -> Normal:
+            records, offsets = record[profiles], points[:, 0, :shared] - self.points[0, :shared]
+            return problem.normal(records[:, None], points).with_prior(
+                matrices[records], pulls[records], offsets
+            )
+
+        return loss
+
+    def _keep_better(self, traces: Traces, records: np.ndarray, is_better: np.ndarray) -> None:
+        """A record that was refitted alone keeps the shared unknowns as they are."""
+        first = self.problem.parameters.shared if records.shape[1] < len(self.points) else 0
+        for profile in sorted(np.flatnonzero(is_better), key=traces.gains.__getitem__):
+            self.better = self.points.copy() if self.better is None else self.better
+            self.better[records[profile], first:] = traces.best[profile, :, first:]
+
+    def _trace_derived(self, position: int, linear: Derived, limit: float, met: np.ndarray) -> np.ndarray:
+        """From the most extreme values that the unknowns' profiles have `met`, which may lie far along a ridge."""
+        problem, has_error = self.problem, linear.is_regular and linear.error > 0
+        unit = LINEAR_SHARE * max(abs(linear.value), linear.error if has_error else 0) or 1.0
+        centre = np.arcsinh(linear.value / unit)
+        distances = np.nan_to_num(SIGNS[:, None] * (np.arcsinh(met / unit) - centre), nan=0)
+        is_open, farthest = distances.max(1) >= FARTHEST, distances.argmax(1)
+        reach = linear.quantile * linear.error / np.hypot(unit, linear.value) if has_error else np.inf
+        scales = np.where(distances.max(1) > 0, np.minimum(distances.max(1), reach), reach)
+        plan = Plan(
+            points=np.array([self._within[index] for index in np.where(is_open, 0, farthest)]),
+            slots=np.zeros(2, int),
+            losses=np.full(2, self._loss),
+            limits=np.full(2, limit),
+            centres=np.full(2, centre),
+            signs=SIGNS,
+            rooms=np.where(is_open, 0, FARTHEST),
+            reaches=np.full(2, reach),
+            gives=DERIVED_GIVES * scales.clip(1e-3 * min(reach, 1), 1),
+        )
+
+        def coordinate(profiles: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            observed = problem.at_the_start(points[:, 0])[:, position]
+            return np.arcsinh(observed[:, 0] / unit), observed[:, 1:] / np.hypot(unit, observed[:, :1])
+
+        def loss(profiles: np.ndarray, points: np.ndarray) -> Normal:
+            return problem.normal(problem.every.repeat(len(profiles), 0), points)
+
+        tracer = Tracer(plan, loss, coordinate, problem.parameters.bounds, problem.parameters.shared)
+        traces = tracer.run(lambda gains: self._has_time())
+        by_error = SIGNS * (np.arcsinh(linear.ends / unit) - centre) if has_error else np.inf
+        ends = np.where(np.isnan(traces.ends), np.maximum(by_error, traces.reached), traces.ends)
+        return unit * np.sinh(centre + SIGNS * np.maximum(ends, distances.max(1)))

@@ -1,34 +1,36 @@
-"""Runs the kernel on experiments."""
+"""What gives a fit its outputs and their sensitivities, and the kernel that does so for typed equations."""
 
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 
 from relode.equations.compiled import Compiled
-from relode.errors import SolveError
-from relode.identification.mechanistic.coordinates import Coordinates
-from relode.identification.mechanistic.experiments import Experiment
+from relode.identification.mechanistic.timeline import Timeline
 from relode.ode.cpu import records as kernel
 from relode.ode.cpu.record_slopes import Work
 from relode.ode.cpu.record_steps import Method
 from relode.ode.cpu.record_switches import Switches
-from relode.ode.drive import Drive
+from relode.ode.cpu.records import Jobs, Readout
+from relode.ode.cpu.threads import side_by_side
 from relode.ode.methods.pairs import PAIRS
 from relode.ode.methods.tableaus import TABLEAUS
-from relode.optim.least_squares.blocks import Normal
 
 RTOL = 1e-9  # of the default solver: estimates then keep about seven digits
 # A state keeps its relative accuracy down to this share of its largest value, from where it may well grow again.
 DEPTH = 1e-6
 BUDGET = 100_000.0  # steps between two rows, and in a record: some hundredths of a second for a small system
+SHARED_WORK = (
+    3e5  # multiplications, about a fifth of a millisecond's: less does not repay waking other threads
+)
+SHARES_PER_THREAD = 4  # so that a thread with quick jobs takes more
 FAILURES = {
     kernel.NO_START: ("non-finite", "a starting value is not finite"),
     kernel.NO_SLOPE: ("non-finite", "a slope is not finite"),
-    kernel.NO_OUTPUT: ("non-finite", "an output is not finite, or has no logarithm for data.residuals=log"),
     kernel.STALLED: (
         "blow-up",
         "the solution blows up, or a root or a logarithm gets a negative argument, which max(x, 0) prevents",
@@ -63,128 +65,105 @@ def method_of(solver: dict[str, Any]) -> Method:
     )
 
 
-class Residuals(NamedTuple):
-    """Each output's factor, and whether logarithms are compared."""
-
-    weights: np.ndarray
-    is_log: bool
-
-    def transform(self, values: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return np.log(values) if self.is_log else values
-
-
+@dataclass
 class Counts:
     """Shared by the copies of a simulator. `work` is about the number of multiplications."""
 
-    steps = implicit_steps = work = 0.0
+    jobs: int = 0
+    steps: float = 0.0
+    implicit_steps: float = 0.0
+    work: float = 0.0
 
 
-class Simulator:
-    """`constants` are the networks' scales, and `decay` the penalty on the square of each of their weights."""
+class Simulator(Protocol):
+    """The rows of all records lie end to end, each record's from `firsts` up to `lasts`.
+
+    `positions` says where among them the rows of the records' tables are. `observed` counts what it gives at a row.
+    """
+
+    firsts: np.ndarray
+    lasts: np.ndarray
+    positions: np.ndarray
+    observed: int
+    counts: Counts
+
+    def run(self, readout: Readout, jobs: Jobs, results: np.ndarray) -> None:
+        """As `kernel.simulate`."""
+        ...
+
+    def loosened(self, rtol: float) -> Self:
+        """One that is no more exact than this, if it chooses its steps."""
+        ...
+
+
+class _Memory(NamedTuple):
+    work: Work
+    switches: Switches
+    readings: kernel.Readings
+
+
+class KernelSimulator:
+    """`constants` are the networks' scales."""
 
     def __init__(
-        self,
-        compiled: Compiled,
-        coordinates: Coordinates,
-        experiments: Sequence[Experiment],
-        hold: str,
-        residuals: Residuals,
-        method: Method,
-        constants: np.ndarray,
+        self, compiled: Compiled, timelines: Sequence[Timeline], method: Method, constants: np.ndarray
     ) -> None:
-        self.compiled, self.coordinates, self.method, self.constants = (
-            compiled,
-            coordinates,
-            method,
-            constants,
+        self.compiled, self.method, self.constants, self.counts = compiled, method, constants, Counts()
+        sizes = np.array([len(timeline.times) for timeline in timelines])
+        self.lasts, self.observed = sizes.cumsum(), compiled.code.observed
+        self.firsts = self.lasts - sizes
+        self.positions = np.concatenate(
+            [x.rows + first for x, first in zip(timelines, self.firsts, strict=True)]
         )
-        self.experiments = [own.started_at(compiled.system.start_time) for own in experiments]
-        self.decay, self.counts = 0.0, Counts()
-        times, doses, outputs = (
-            np.ascontiguousarray(np.concatenate([getattr(own, name) for own in self.experiments]), float)
-            for name in ("times", "doses", "outputs")
+        times, drives, jumps = (
+            np.ascontiguousarray(np.concatenate([timeline[part] for timeline in timelines]), float)
+            for part in range(3)
         )
-        sizes = np.array([len(own) for own in self.experiments])
-        drives = np.ascontiguousarray(np.concatenate([drives_of(own, hold) for own in self.experiments]))
-        self.rows = kernel.Rows(
-            *(sizes.cumsum() - sizes, sizes.cumsum(), times, drives, doses, residuals.transform(outputs)),
-            *(
-                residuals.weights,
-                residuals.is_log,
-                np.full(len(times), -1),
-                np.ones(compiled.code.states),
-                0.0,
-            ),
-        )
-        if (
-            residuals.is_log and (measured := outputs[~np.isnan(outputs)]).size
-        ):  # the smallest counts as much as any
-            self.method = method._replace(
-                depth=min(method.depth, 0.01 * float(measured.min() / measured.max()))
-            )
-        self._memory: dict[Any, tuple[Any, ...]] = {}
+        self.rows = kernel.Rows(firsts=self.firsts, times=times, drives=drives, doses=jumps)
+        self._memories: dict[tuple[int, int], _Memory] = {}
 
-    def changed(self, **changes: Any) -> "Simulator":
+    def with_method(self, method: Method) -> Self:
         other = copy.copy(self)
-        vars(other).update(changes, _memory={})
+        other.method = method
+        other._memories = self._memories if len(method.fractions) == len(self.method.fractions) else {}
         return other
 
-    def normal(self, records: np.ndarray, points: np.ndarray) -> Normal:
-        """For `records` (problems, records), at `points`, whose coordinates past the unknowns are nodes."""
-        jobs, shape = self.run(records.reshape(-1), points.reshape(records.size, -1)), points.shape
-        losses = np.where(jobs.endings[:, 0] == kernel.DONE, jobs.losses, np.inf).reshape(shape[:2])
-        normal = Normal(losses, jobs.gradients.reshape(shape), jobs.matrices.reshape(*shape, shape[-1]))
-        if self.decay:
-            shared = self.compiled.shared
-            penalty = np.diag(self.decay * ~self.coordinates.is_named[:shared])
-            normal.with_prior(penalty, 0.0, points[:, 0, :shared])
-        return normal
+    def observing(self, compiled: Compiled) -> Self:
+        """With other code for the same system."""
+        other = copy.copy(self)
+        other.compiled, other.observed, other._memories = compiled, compiled.code.observed, {}
+        return other
 
-    def observe(self, points: np.ndarray) -> np.ndarray:
-        """(rows, what is observed, the value and its derivatives), for all records at their `points`."""
-        jobs = self.run(np.arange(len(points)), points, keeps=True)
-        for experiment, (status, time, *_) in zip(self.experiments, jobs.endings, strict=True):
-            if status != kernel.DONE:
-                reason, cause = FAILURES[int(status)]
-                raise SolveError(
-                    f"In {experiment.name}, at the time {time:.6g}, {cause}.", reason, float(time)
-                )
-        return jobs.kept
+    def loosened(self, rtol: float) -> Self:
+        return self.with_method(self.method._replace(rtol=max(self.method.rtol, rtol)))
 
-    def run(self, records: np.ndarray, points: np.ndarray, keeps: bool = False) -> kernel.Jobs:
-        code, (count, size) = self.compiled.code, points.shape
-        own, nodes = points[:, : code.parameters], points[:, code.parameters :]
-        width = 1 + code.parameters + code.states * bool(nodes.size)
-        if width not in self._memory:
-            work = Work.of(code, self.constants, len(self.method.fractions), self.rows.drives.shape[1], width)
-            self._memory[width] = work, Switches.of(code), kernel.Readings.of(code, width)
-        jobs = kernel.Jobs(
-            records=np.ascontiguousarray(records),
-            values=np.ascontiguousarray(self.coordinates.values(own)),
-            scales=np.ascontiguousarray(self.coordinates.slopes(own)),
-            nodes=np.array(nodes, order="C").reshape(count, nodes.shape[1] // code.states, code.states),
-            losses=np.zeros(count),
-            gradients=np.zeros((count, size)),
-            matrices=np.zeros((count, size, size)),
-            endings=np.zeros((count, 4)),
-            kept=np.full((len(self.rows.times) * keeps, code.observed, width), np.nan),
-        )
-        kernel.simulate(code, self.method, self.rows, *self._memory[width], jobs)
+    def run(self, readout: Readout, jobs: Jobs, results: np.ndarray) -> None:
+        """Each job's result is its own, so the number of threads changes no bit."""
+        code, counts, count = self.compiled.code, self.counts, len(jobs.records)
+        width = 1 + code.parameters + (code.states if jobs.nodes.size else 0)
+        threads = torch.get_num_threads()
+        is_shared = threads > 1 and count * counts.work > SHARED_WORK * counts.jobs
+        shares = min(SHARES_PER_THREAD * threads, count) if is_shared else 1
+
+        def simulate(share: int) -> None:
+            chosen = slice(share * count // shares, (share + 1) * count // shares)
+            part = Jobs(*(values[chosen] for values in jobs))
+            kernel.simulate(code, self.method, self.rows, readout, *self._memory(width, share), part, results)
+
+        if shares > 1:
+            side_by_side(simulate, shares)
+        else:
+            simulate(0)
         explicit, implicit = jobs.endings[:, 2:].sum(0).tolist()
         evaluation = self.compiled.operations + 10 * code.states * width + 60
-        self.counts.steps += explicit + implicit
-        self.counts.implicit_steps += implicit
-        self.counts.work += 6 * evaluation * explicit + (12 * evaluation + 30 * code.states**3) * implicit
-        return jobs
+        counts.jobs += count
+        counts.steps += explicit + implicit
+        counts.implicit_steps += implicit
+        counts.work += 6 * evaluation * explicit + (12 * evaluation + 30 * code.states**3) * implicit
 
-
-def drives_of(experiment: Experiment, hold: str) -> np.ndarray:
-    """(rows, degrees, inputs). Before the first row of the table, the inputs rest at its values."""
-    inputs, lead = experiment.inputs, int(experiment.rows[0] < 0)
-    drives = np.zeros((len(inputs), {"zoh": 1, "linear": 2, "cubic": 4}[hold], inputs.shape[1]))
-    drives[:, 0] = inputs
-    if hold != "zoh" and len(inputs) > lead + 1 and inputs.size:
-        drive = Drive.through(experiment.times[lead:, None], torch.tensor(inputs[lead:]), hold)
-        drives[lead:-1] = drive.coefficients.numpy()
-    return drives
+    def _memory(self, width: int, share: int) -> _Memory:
+        if (width, share) not in self._memories:
+            code = self.compiled.code
+            work = Work.of(code, self.constants, len(self.method.fractions), self.rows.drives.shape[1], width)
+            self._memories[width, share] = _Memory(work, Switches.of(code), kernel.Readings.of(code, width))
+        return self._memories[width, share]

@@ -10,6 +10,7 @@ import pandas as pd
 
 from relode.data.files import Table
 from relode.errors import InputError
+from relode.naming import reading_remedy, setting
 
 HOUR, DAY = 3600, 86400
 MOST_SUSPECTS = 100  # with more hours that seem to repeat or to be missing, that is the record's habit
@@ -18,22 +19,26 @@ MOST_ROUNDING = 0.1  # of the usual step: a float that is coarser makes the step
 _OFFSET = re.compile(r"(?i).*:\d\d([.,]\d+)? ?([ap]m)? ?(z|utc|gmt|[+-]\d\d:?(\d\d)?)")
 
 
-def read_times(table: Table, time: str, time_of_day: str | None) -> tuple[np.ndarray, bool]:
+def read_times(
+    table: Table, time: str, time_of_day: str | None, expects_dates: bool = False
+) -> tuple[np.ndarray, bool]:
     """As `Table.times`. With a `time_of_day`, the date format is cut in two where its hours begin."""
     if time_of_day is None:
-        return table.times(time)
+        return table.times(time, expects_dates=expects_dates)
     day_format, *clock_format = re.split(r"[ T,]*(?=%[HIX])", table.options.date_format or "", maxsplit=1)
     days, has_dates = table.times(time, day_format)
     if not has_dates or (days % DAY > 0).any():
         raise InputError(
             f"'{time}' must hold dates without a time of day. Name the date first and the time second, as in "
-            "'data.time=[Date,Time]'."
+            f"{setting('data.time', ['Date', 'Time'])}."
         )
     clock, is_dated = table.times(time_of_day, "".join(clock_format))
     if is_dated or (not clock_format and table.kind(time_of_day) != "date"):
         raise InputError(
-            f"'{time_of_day}' must hold times of day, such as 20:30:00. For another form, give the format of "
-            """both columns, as in 'data.date_format="%Y-%m-%d %H%M"'."""
+            f"'{time_of_day}' must hold times of day, such as 20:30:00. "
+            + reading_remedy(
+                """For another form, give the format of both columns, as in 'data.date_format="%Y-%m-%d %H%M"'."""
+            )
         )
     return days + clock, True
 
@@ -56,15 +61,15 @@ def pass_midnight(table: Table, rows: np.ndarray, times: np.ndarray, notes: list
             )
 
 
-def settle_summer_time(table: Table, rows: np.ndarray, times: np.ndarray, notes: list[str]) -> None:
-    """Turn one record's local times into UTC. Without a time zone, point out where the clocks seem to change."""
+def settle_summer_time(table: Table, rows: np.ndarray, times: np.ndarray) -> None:
+    """Turn one record's local times into UTC. Without a time zone, refuse those in which the clocks seem to change."""
     gaps = np.diff(times[rows])
     if (gaps < 0).sum() > (gaps > 0).sum():  # The newest row comes first.
         rows = rows[::-1]
     if table.options.timezone is not None:
         times[rows] -= _offsets(table, rows, times[rows], table.options.timezone)
     elif gaps.any():
-        _check_changes(table, rows, times[rows], notes)
+        _check_changes(table, rows, times[rows])
 
 
 def _offsets(table: Table, rows: np.ndarray, local: np.ndarray, zone: str) -> np.ndarray:
@@ -76,7 +81,7 @@ def _offsets(table: Table, rows: np.ndarray, local: np.ndarray, zone: str) -> np
     if len(absent := np.flatnonzero(np.isnan(offsets))):
         raise InputError(
             f"{naive[absent[0]]} in {table.where(rows[absent[0]])} does not exist in {zone}, whose clocks skip it. "
-            "For a clock that never changes, set data.timezone=UTC."
+            f"For a clock that never changes, set {setting('data.timezone', 'UTC')}."
         )
     twice = np.flatnonzero(offsets != later)
     for night in (
@@ -92,7 +97,7 @@ def _offsets(table: Table, rows: np.ndarray, local: np.ndarray, zone: str) -> np
     return offsets
 
 
-def _check_changes(table: Table, rows: np.ndarray, local: np.ndarray, notes: list[str]) -> None:
+def _check_changes(table: Table, rows: np.ndarray, local: np.ndarray) -> None:
     """A step that is an hour off the usual one is a change of the clocks, if some zone has one just then."""
     gaps = np.diff(local)
     usual = np.median(gaps[gaps > 0])
@@ -108,16 +113,22 @@ def _check_changes(table: Table, rows: np.ndarray, local: np.ndarray, notes: lis
             row = rows[1:][(falls | repeats) & (hours == hour)][0]
             raise InputError(
                 f"The hour from {_moment(hour):%Y-%m-%d %H:%M} comes twice, the second time in {table.where(row)}, "
-                "as when summer time ends. Name the clock's time zone, as in data.timezone=Europe/Berlin, or set "
-                "data.timezone=UTC if the clock never changes."
+                f"as when summer time ends. {_name_the_zone()}"
             )
     leaps = np.flatnonzero((np.abs(gaps - usual - HOUR) < usual / 2) & (usual <= (1 + STEADY) * HOUR))
     for leap in leaps if len(leaps) <= MOST_SUSPECTS else ():
         if _is_change(hour := (local[leap] + local[leap + 1]) / 2 // HOUR, is_back=False):
-            notes.append(
-                f"Warning: the hour from {_moment(hour):%Y-%m-%d %H:%M} is missing, as when summer time begins, and "
-                "counts as a gap. If the clock was put forward, set data.timezone."
+            raise InputError(
+                f"The hour from {_moment(hour):%Y-%m-%d %H:%M} is missing before {table.where(rows[leap + 1])}, as when "
+                f"summer time begins. {_name_the_zone()}"
             )
+
+
+def _name_the_zone() -> str:
+    return (
+        f"Name the clock's time zone, as in {setting('data.timezone', 'Europe/Berlin')}, or set "
+        f"{setting('data.timezone', 'UTC')} if the clock never changes."
+    )
 
 
 def _moment(hour: float) -> datetime.datetime:
@@ -143,5 +154,5 @@ def check_resolution(times: np.ndarray, record: str) -> None:
     if gaps.any() and spacing > MOST_ROUNDING * np.median(gaps[gaps > 0]):
         raise InputError(
             f"The times of {record} are too close for their size: a float holds them only to {spacing:.2g}. "
-            "Subtract the first time from all, or use data.dt."
+            f"Subtract the first time from all, or use {setting('data.dt')}."
         )

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
-from relode.identification.records.reading import Record
+from relode.identification.records.record import Record
 
 REACH = 5  # readings on each side; a run of up to so many does not move their median
 # A wild reading lies this many usual steps from the median. Normal noise never does, nor a spike with a flank.
@@ -54,6 +54,9 @@ def without_outliers(
         cleaned.append(replace(record, outputs=outputs))
     for name, cells in found.items():
         if cells:
-            listed = "; ".join(cells[:5]) + "; …" * (len(cells) > 5)
-            notes.append(f"Left out {len(cells)} wild reading(s) of '{name}': {listed}.{remedy}")
+            notes.append(f"Left out {wild_readings(name, cells)}.{remedy}")
     return cleaned
+
+
+def wild_readings(output: str, cells: Sequence[str]) -> str:
+    return f"{len(cells)} wild reading(s) of '{output}': " + "; ".join(cells[:5]) + "; …" * (len(cells) > 5)

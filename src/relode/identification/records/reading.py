@@ -1,177 +1,171 @@
 """Records of measurements over time, read from tables."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Self
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from relode.data.files import ReadOptions, Table, read_table
-from relode.data.table import is_row_names
-from relode.errors import InputError, enumerated
-from relode.identification.options import RecordOptions
-from relode.identification.records import clock
+from relode.data.files import Table
+from relode.equations.spelling import column_of
+from relode.errors import InputError
+from relode.identification.records import clock, nonmem
+from relode.identification.records.columns import check_labels_occur, signal, widened
+from relode.identification.records.record import Columns, Record
+from relode.identification.records.selection import names_in, selected
+from relode.naming import setting
 
-
-@dataclass(frozen=True)
-class Columns:
-    """What each column is for. Without `time`, rows are `dt` apart. With `time_of_day`, it holds the day."""
-
-    outputs: list[str]
-    inputs: list[str]
-    time: str | None
-    dt: float | None
-    group: str | None
-    dated: bool
-    time_of_day: str | None = field(default=None, kw_only=True)
-
-    @property
-    def keys(self) -> list[str]:
-        """The columns that say where a row belongs: its record and its time."""
-        return [name for name in (self.group, self.time, self.time_of_day) if name is not None]
-
-
-@dataclass(frozen=True)
-class Record:
-    """One experiment in order of time. `outputs` are NaN where missing, and `rows` are those of its table."""
-
-    name: str
-    times: np.ndarray
-    outputs: np.ndarray
-    inputs: np.ndarray
-    rows: np.ndarray
-    places: Callable[[int], str] = field(default="row {}".format, kw_only=True)
-
-    def __len__(self) -> int:
-        return len(self.times)
-
-    def __getitem__(self, rows: slice | np.ndarray) -> Self:
-        arrays = {key: value[rows] for key, value in vars(self).items() if isinstance(value, np.ndarray)}
-        return replace(self, **arrays)  # type: ignore[arg-type]
-
-    def where(self, index: int) -> str:
-        """As in "line 17 of pelts.csv"."""
-        return self.places(int(self.rows[index]))
-
-    @property
-    def measured(self) -> np.ndarray:
-        return np.flatnonzero(~np.isnan(self.outputs).all(1))
-
-
-def choose_columns(table: Table, data: RecordOptions, notes: list[str]) -> Columns:
-    """The columns that the options name. By default the outputs are all other columns of numbers."""
-    if not data.time_columns and data.dt is None:
-        raise InputError(
-            "A series needs times. Name their column with data.time=COLUMN, or give the time between rows as "
-            f"data.dt=NUMBER. The columns are {', '.join([*table.columns][:24])}."
-        )
-    if data.time is not None and data.dt is not None:
-        raise InputError("Give either data.time or data.dt, not both.")
-    if len(data.time_columns) > 2:
-        raise InputError("data.time takes one column, or two: the date and the time of day.")
-    time, time_of_day = [*map(table.find, data.time_columns), None, None][:2]
-    group = None if data.group is None else table.find(data.group)
-    inputs, outputs = (
-        [table.find(column) for column in given or ()] for given in (data.inputs, data.outputs)
-    )
-    if data.outputs is None:
-        others = [name for name in table.names if name not in (time, time_of_day, group, *inputs)]
-        numeric = [name for name in others if table.kind(name) == "number"]
-        outputs = [name for name in numeric if not is_row_names(table, name)]
-        notes += [
-            f"Left out the column '{x}', which only numbers the rows." for x in numeric if x not in outputs
-        ]
-        notes.append(f"Took {enumerated(outputs, 12)} as the outputs; data.outputs chooses others.")
-    if not outputs:
-        raise InputError("There is no column to fit. Name one or more with 'data.outputs=[A,B]'.")
-    used = [name for name in (time, time_of_day, group, *inputs, *outputs) if name is not None]
-    if twice := [name for name in used if used.count(name) > 1]:
-        raise InputError(
-            f"The column '{twice[0]}' is named twice in data.time, group, inputs and outputs. Give it one role."
-        )
-    dated = time is not None and clock.read_times(table, time, time_of_day)[1]
-    return Columns(outputs, inputs, time, data.dt, group, dated, time_of_day=time_of_day)
-
-
-def read_files(paths: Sequence[str | os.PathLike[str]], options: ReadOptions) -> Iterator[tuple[str, Table]]:
-    """Each file's table, under the end of its path that tells it from the others."""
-    resolved = [Path(path).expanduser().resolve() for path in paths]
-    if twice := [path for path in resolved if resolved.count(path) > 1]:
-        raise InputError(f"The file {twice[0]} is named twice. Name each file once.")
-    for given, path in zip(paths, resolved, strict=True):
-        name = os.path.relpath(path, os.path.commonpath(resolved)) if len(paths) > 1 else ""
-        yield name, read_table(Path(given), options)
+# From a table and its columns that can be outputs: the part of each column, and which of the events are doses.
+Choosing = Callable[[Table, list[str]], tuple[Columns, Collection[str]]]
 
 
 def read_series(
-    tables: Iterable[tuple[str, Table]], data: RecordOptions, notes: list[str]
+    tables: Iterable[tuple[str, Table]], long: Sequence[str | int] | None, choose: Choosing, notes: list[str]
 ) -> tuple[Columns, list[Record]]:
-    """The records of all tables. The first chooses the columns, and a lone one needs no name."""
-    columns, records = None, []
-    for source, table in tables:
-        columns = columns or choose_columns(table, data, notes)
-        if data.residuals == "log":
-            check_positive(table, columns)
-        for record in read_records(table, columns, data.hold or "zoh", notes):
+    """The records of all training tables, each under its source's name. A lone table needs none.
+
+    A record's label is its group's, else its file's stem, else its table's position.
+    """
+    named = [(source, *widened(table, long)) for source, table in tables]
+    candidates = list(dict.fromkeys(name for *_, names in named for name in names)) if long else named[0][2]
+    columns, doses = choose(_with_outputs(named[0][1], candidates), candidates)
+    check_labels_occur(
+        [table for _, table, _ in named], [*columns.inputs, *columns.events, *names_in(columns.where)]
+    )
+    records, sources = [], []
+    for number, (source, table, _) in enumerate(named):
+        for record in read_records(table, columns, notes, doses=doses, needs_outputs=not long):
             name = f"{source}, {record.name}" if source and columns.group else source or record.name
-            records.append(replace(record, name=name))
-    assert columns is not None
+            records.append(replace(record, name=name, label=record.label or str(number)))
+            sources.append(source)
+    if columns.where is not None and not any(len(record.measured) for record in records):
+        raise InputError(f"No row with an output meets {setting('data.where', columns.where)}.")
+    counts = Counter(record.label for record in records)
+    for index, (record, source) in enumerate(zip(records, sources, strict=True)):
+        if counts[record.label] > 1:
+            records[index] = replace(record, label=f"{source} {record.label}" if columns.group else source)
     return columns, records
 
 
-def read_records(
-    table: Table, columns: Columns, hold: str, notes: list[str], optional: Sequence[str] = ()
-) -> list[Record]:
-    """The table's records, in order of appearance. A row without a time is in none. `optional` outputs may be absent."""
-    absent = np.full(len(table), np.nan)
-    outputs = np.column_stack(
-        [
-            absent if name in optional and not table.has(name) else table.numbers(name)
-            for name in columns.outputs
-        ]
+def _with_outputs(table: Table, names: Sequence[str]) -> Table:
+    """The first of several long tables may lack some of the labels."""
+    nothing = np.zeros(len(table), bool)
+    return table.with_columns(
+        [table.column(0).only(nothing, name) for name in names if name not in table.columns]
     )
-    inputs = np.array([table.signal(name) for name in columns.inputs]).reshape(-1, len(table)).T
+
+
+def read_records(
+    table: Table,
+    columns: Columns,
+    notes: list[str],
+    doses: Collection[str] = (),
+    needs_outputs: bool = True,
+    defaults: Mapping[str, float] | None = None,
+) -> list[Record]:
+    """The table's records, in order of appearance. A row without a time is in none.
+
+    `doses` are among the events. `defaults` are values for inputs that the table may lack.
+    """
+    layout = nonmem.Layout(table, columns, read=names_in(columns.where))
+    events = layout.events({name: signal(table, name) for name in columns.events}, doses, notes)
+    is_dose = nonmem.dose_rows(events, doses, len(table))
+    outputs, sides, is_selective = _measurements(table, columns, layout, is_dose, needs_outputs, notes)
+    inputs = _inputs(table, columns.inputs, defaults or {}, notes)
     times = _times(table, columns, notes)
     is_clock = columns.time is not None and not columns.dated and table.kind(columns.time) == "date"
     is_local, records = _is_local(table, columns, notes), []
-    usable = ~np.isnan(times) & ~(table.blank() & (columns.group is not None))
-    for name, rows in _groups(table, columns.group, usable):
+    usable = ~np.isnan(times) & ~(table.blank() if columns.group else np.zeros(len(table), bool))
+    for name, label, rows in _groups(table, columns.group, usable):
         if is_clock:
             clock.pass_midnight(table, rows, times, notes)
         if is_local:
-            clock.settle_summer_time(table, rows, times, notes)
+            clock.settle_summer_time(table, rows, times)
+        if empty := [x for x, y in zip(columns.inputs, np.isnan(inputs[rows]).all(0), strict=True) if y]:
+            raise InputError(f"The input '{empty[0]}' has no value in {name}. Fill it in, or leave it out.")
         if columns.dt is None:
-            rows = _ordered(table, rows, times, notes)
-            clock.check_resolution(times[rows], name)
-        own = times[rows] if columns.dt is None else columns.dt * np.arange(len(rows))
-        driving = inputs[rows]
-        for column, values in zip(columns.inputs, driving.T, strict=True):
-            if np.isnan(values).all():
-                raise InputError(f"The input '{column}' has no value in {name}. Fill it in, or leave it out.")
-            _bridge(own, values, hold)
-        records.append(Record(name, own, outputs[rows], driving, rows, places=table.where))
-    for column, values in zip(columns.inputs, inputs.T, strict=True):
-        if len(missing := np.flatnonzero(np.isnan(values))):
-            how = "keeps its last value" if hold == "zoh" else "runs straight between its neighbours"
-            notes.append(
-                f"The input '{column}' is missing in {len(missing)} rows, first in {table.where(missing[0])}. "
-                f"There it {how}; before its first value it is taken to be that."
+            # The rows of each output, or the doses and the measurements, may be listed one after the other.
+            may_be_stacked = bool(columns.long) or (
+                (is_selective or bool(doses)) and _are_constant(inputs[rows])
             )
-    if columns.group is None and 2 * len(np.unique(records[0].times)) < len(records[0]):
+            rows = _ordered(table, rows, times, outputs if may_be_stacked else None, notes)
+            clock.check_resolution(times[rows], name)
+        record = Record(
+            name=name,
+            label=label,
+            times=times[rows] if columns.dt is None else columns.dt * np.arange(len(rows)),
+            outputs=outputs[rows],
+            sides=sides[rows],
+            inputs=inputs[rows],
+            events={event: cells[rows] for event, cells in events.items()},
+            rows=rows,
+            places=table.where,
+        )
+        records.append(record)
+    if not (columns.group or columns.long) and 2 * len(np.unique(records[0].times)) < len(records[0]):
         notes.append(
             f"Most times in {table.path.name} repeat, and their rows are taken to measure one state. If they "
-            "belong to several records, train with data.group=COLUMN."
+            f"belong to several records, train with {setting('data.group', 'COLUMN')}."
         )
     notes += table.notes
     return records
 
 
+def _measurements(
+    table: Table,
+    columns: Columns,
+    layout: nonmem.Layout,
+    is_dose: np.ndarray,
+    needs_outputs: bool,
+    notes: list[str],
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The outputs, their sides, and whether some rows were passed over. The cells of those rows are not even read."""
+    shape = len(table), len(columns.outputs)
+    outputs, sides = np.full(shape, np.nan), np.zeros(shape, int)
+    present = [name for name in columns.outputs if needs_outputs or table.has(name)]
+    if not present:
+        return outputs, sides, False
+    marked = layout.measured(notes)
+    is_wanted = selected(table, columns.where) & (True if marked is None else marked)
+    if not is_wanted.all():
+        table = table.with_columns([table.column(x).only(is_wanted, table.find(x)) for x in present])
+    for name in present:
+        values, own_sides = table.measurements(name)
+        on_doses = values[is_dose & ~np.isnan(values)]
+        if marked is None and len(on_doses) and not on_doses.any():
+            values[is_dose] = np.nan
+            notes.append(
+                f"'{name}' is 0 in all rows with a dose, which is taken to mean that it was not measured."
+            )
+        layout.check_one_kind(~np.isnan(values))
+        column = columns.outputs.index(name)
+        outputs[:, column] = values
+        sides[:, column] = np.where(own_sides, own_sides, layout.sides()) * ~np.isnan(values)
+    return outputs, sides, not is_wanted.all()
+
+
+def _inputs(
+    table: Table, names: Sequence[str], defaults: Mapping[str, float], notes: list[str]
+) -> np.ndarray:
+    inputs = np.empty((len(table), len(names)))
+    for name, values in zip(names, inputs.T, strict=True):
+        values[:] = np.nan if name in defaults and not table.has(column_of(name)) else signal(table, name)
+        if name in defaults and np.isnan(values).any():
+            values[np.isnan(values)] = defaults[name]
+            notes.append(
+                f"Where '{name}' has no value, the noise is that of its median in training, {defaults[name]:g}."
+            )
+    return inputs
+
+
+def _are_constant(inputs: np.ndarray) -> bool:
+    return bool((np.nanmin(inputs, 0) == np.nanmax(inputs, 0)).all())
+
+
 def _times(table: Table, columns: Columns, notes: list[str]) -> np.ndarray:
     if columns.time is None:
         return np.zeros(len(table))
-    times, dated = clock.read_times(table, columns.time, columns.time_of_day)
+    times, dated = clock.read_times(table, columns.time, columns.time_of_day, expects_dates=columns.dated)
     missing = np.flatnonzero(np.isnan(times))
     if len(missing) == len(table):
         raise InputError(f"The time column '{columns.time}' of {table.path.name} is empty. Name another.")
@@ -187,81 +181,66 @@ def _times(table: Table, columns: Columns, notes: list[str]) -> np.ndarray:
 
 
 def _is_local(table: Table, columns: Columns, notes: list[str]) -> bool:
-    """Whether the times are dates by some wall clock, to which data.timezone applies."""
+    """Whether the times are dates by some wall clock, to which a time zone applies."""
     is_local = columns.dated and clock.is_local(table, columns.keys[-1])
     if table.options.timezone is not None and not columns.dated:
-        raise InputError("data.timezone applies to dates, but the times are none. Leave it out.")
+        raise InputError(
+            f"{setting('data.timezone')} applies to dates, but the times are none. Leave it out."
+        )
     if table.options.timezone is not None and not is_local:
         notes.append(
-            f"The times in {table.path.name} have UTC offsets, which count instead of data.timezone."
+            f"The times in {table.path.name} have UTC offsets, which count instead of {setting('data.timezone')}."
         )
     return is_local
 
 
-def _groups(table: Table, group: str | None, usable: np.ndarray) -> list[tuple[str, np.ndarray]]:
+def _groups(table: Table, group: Sequence[str], usable: np.ndarray) -> list[tuple[str, str, np.ndarray]]:
+    """Each record's name, label and rows."""
     rows = np.flatnonzero(usable)
-    if group is None:
-        return [(table.path.name, rows)]
-    labels, members = table.labels(group), dict[str, list[int]]()
+    if not group:
+        return [(table.path.name, table.path.stem if table.path.is_file() else "", rows)]
+    keys, members = list(zip(*map(table.labels, group), strict=True)), dict[tuple[str, ...], list[int]]()
     for row in rows.tolist():
-        if (label := labels[row]) is None:
-            raise InputError(f"'{group}' is empty in {table.where(row)}. Name the record in every row.")
-        members.setdefault(label, []).append(row)
-    return [(f"{group} {label}", np.array(own)) for label, own in members.items()]
-
-
-def _ordered(table: Table, rows: np.ndarray, times: np.ndarray, notes: list[str]) -> np.ndarray:
-    """Rows out of order are sorted, unless they look like several records one after the other."""
-    gaps = np.diff(times[rows])
-    falls = np.flatnonzero(gaps < 0)
-    if not len(falls):
-        return rows
-    where, span = table.where(rows[falls[0] + 1]), np.ptp(times[rows])
-    if (gaps <= 0).all():
-        rows = rows[::-1]
-    elif len(falls) <= len(rows) / 4:
-        starts = np.r_[0, falls + 1]
-        begins, ends = times[rows[starts]], times[rows[np.r_[falls, -1]]]
-        if (ends - begins > span / 4).sum() > 1 and (ends - begins).sum() > 1.2 * span:
+        if None in keys[row]:
             raise InputError(
-                f"The time starts again in {where}. If the file holds several records, train with the column that "
-                "tells them apart as data.group=COLUMN; otherwise sort the rows by time."
+                f"'{group[keys[row].index(None)]}' is empty in {table.where(row)}. Name the record in every row."
             )
+        members.setdefault(keys[row], []).append(row)
+    return [
+        (", ".join(map(" ".join, zip(group, key, strict=True))), "/".join(key), np.array(own_rows))
+        for key, own_rows in members.items()
+    ]
+
+
+def _ordered(
+    table: Table, rows: np.ndarray, times: np.ndarray, stacked: np.ndarray | None, notes: list[str]
+) -> np.ndarray:
+    """Rows out of order are sorted, unless they look like several records one after the other.
+
+    With the `stacked` outputs, that goes by the rows of each.
+    """
+    gaps = np.diff(times[rows])
+    if not (gaps < 0).any():
+        return rows
+    for series in [rows] if stacked is None else (rows[~np.isnan(values)] for values in stacked[rows].T):
+        _check_one_run(table, series, times)
     if not any(note.startswith("Sorted") for note in notes):
-        notes.append(f"Sorted the rows by time, which first falls in {where}.")
+        notes.append(
+            f"Sorted the rows by time, which first falls in {table.where(rows[(gaps < 0).argmax() + 1])}."
+        )
+    rows = rows[::-1] if (gaps <= 0).all() else rows
     return rows[np.argsort(times[rows], kind="stable")]
 
 
-def _bridge(times: np.ndarray, values: np.ndarray, hold: str) -> None:
-    """An input is a signal held between its own samples, so a row without one lies between two of them."""
-    known = ~np.isnan(values)
-    if hold == "zoh":
-        values[:] = values[known][np.maximum(known.cumsum() - 1, 0)]
-    else:
-        values[~known] = np.interp(times[~known], times[known], values[known])
-
-
-def check_fittable(records: Sequence[Record], columns: Columns, least: int, what: str) -> None:
-    """Refuse outputs from which nothing can be learnt. `what` names the rows, as in "the training rows"."""
-    outputs = np.concatenate([record.outputs for record in records])
-    for name, values in zip(columns.outputs, outputs.T, strict=True):
-        if np.isnan(values).all():
-            raise InputError(f"The output '{name}' is empty in {what}. Leave it out of data.outputs.")
-    distinct = [len(np.unique(record.times[record.measured])) for record in records]
-    if sum(distinct) < least or max(distinct) < 2:
+def _check_one_run(table: Table, rows: np.ndarray, times: np.ndarray) -> None:
+    gaps = np.diff(times[rows])
+    falls = np.flatnonzero(gaps < 0)
+    if not len(falls) or (gaps <= 0).all() or len(falls) > len(rows) / 4:
+        return
+    span = np.ptp(times[rows])
+    lengths = times[rows[np.r_[falls, -1]]] - times[rows[np.r_[0, falls + 1]]]
+    if (lengths > span / 4).sum() > 1 and lengths.sum() > 1.2 * span:
         raise InputError(
-            f"Too few rows: {what} have outputs at {sum(distinct)} times, and at most {max(distinct)} in one "
-            f"record. A fit needs {least}, and 2 in a record. Check data.time and data.group, or give more rows."
+            f"The time starts again in {table.where(rows[falls[0] + 1])}. If the file holds several records, train with "
+            f"the column that tells them apart as {setting('data.group', 'COLUMN')}; otherwise sort the rows by time."
         )
-    if (np.nanmax(outputs, 0) == np.nanmin(outputs, 0)).all():
-        names = ", ".join(f"'{name}'" for name in columns.outputs)
-        raise InputError(f"{names} is constant in {what}, so there is nothing to fit. Name another output.")
-
-
-def check_positive(table: Table, columns: Columns) -> None:
-    for name in columns.outputs:
-        if len(rows := np.flatnonzero(table.numbers(name) <= 0)):
-            raise InputError(
-                f"data.residuals=log needs positive outputs, but '{name}' is {table.text(name)[rows[0]]} in "
-                f"{table.where(rows[0])}. Empty such cells, or use data.residuals=scaled."
-            )

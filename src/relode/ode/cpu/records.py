@@ -1,4 +1,4 @@
-"""The kernel that simulates records with their sensitivities, and sums the normal equations of their residuals.
+"""The kernel that simulates records with their sensitivities.
 
 A job is one record at one set of parameters. Each takes its own steps, and none that fails stops the others.
 """
@@ -17,7 +17,6 @@ from relode.ode.cpu.record_switches import Switches, cross, first_change, look, 
 from relode.ode.methods import radau
 from relode.ode.methods.step_control import (
     DONE,
-    NO_OUTPUT,
     NO_SLOPE,
     NO_START,
     SLIDING,
@@ -38,23 +37,27 @@ IMPLICIT_ORDER = radau.ERROR_ORDER
 
 
 class Rows(NamedTuple):
-    """Record r has the rows from `firsts[r]` up to `lasts[r]`. `drives` are polynomials up to the next row.
-
-    A residual is `weights`·(observed − `targets`), of logarithms if `is_log`. At a row with a node, multiple shooting
-    starts the state afresh, and adds the residuals `continuity`·(state − node)/`sizes`.
-    """
+    """Record r begins at the row `firsts[r]`. `drives` are polynomials up to the next row."""
 
     firsts: np.ndarray
-    lasts: np.ndarray
     times: np.ndarray
     drives: np.ndarray
     doses: np.ndarray
-    targets: np.ndarray
-    weights: np.ndarray
-    is_log: bool
+
+
+class Readout(NamedTuple):
+    """What is wanted of each record, from its rows before `lasts`: `counts` values, each with its derivatives.
+
+    `places` (rows, the first of what is observed) says where each goes among them, or is -1. At a row with a node,
+    multiple shooting starts the state afresh. The gaps state/`sizes` − node are the record's last values.
+    """
+
+    lasts: np.ndarray
+    places: np.ndarray
+    counts: np.ndarray
     nodes: np.ndarray  # each row's, or -1
+    gaps: np.ndarray  # for each record, the place of its first
     sizes: np.ndarray
-    continuity: float
 
 
 class Jobs(NamedTuple):
@@ -62,13 +65,10 @@ class Jobs(NamedTuple):
 
     records: np.ndarray
     values: np.ndarray
-    scales: np.ndarray
+    scales: np.ndarray  # each parameter's derivative by its coordinate
     nodes: np.ndarray
-    losses: np.ndarray
-    gradients: np.ndarray  # Jᵀr
-    matrices: np.ndarray  # JᵀJ
+    offsets: np.ndarray  # where each job's values begin among the results
     endings: np.ndarray  # the status, the time, the explicit steps, and the implicit ones
-    kept: np.ndarray  # unless empty, what is observed at each row, with its sensitivities
 
 
 class Readings(NamedTuple):
@@ -79,15 +79,19 @@ class Readings(NamedTuple):
     jump: np.ndarray
     observe: np.ndarray
     observed: np.ndarray
-    derivatives: np.ndarray
     pace: np.ndarray
 
     @classmethod
     def of(cls, code: Code, width: int) -> "Readings":
         count, columns = code.states, code.states + code.parameters
-        jacobians = (np.zeros((rows, columns)) for rows in (count, count, code.observed))
-        value, observed = np.zeros(max(count, code.observed)), np.zeros((code.observed, width))
-        return cls._make([value, *jacobians, observed, np.zeros(width - 1), np.zeros(4)])
+        return cls(
+            value=np.zeros(max(count, code.observed)),
+            start=np.zeros((count, columns)),
+            jump=np.zeros((count, columns)),
+            observe=np.zeros((code.observed, columns)),
+            observed=np.zeros((code.observed, width)),
+            pace=np.zeros(4),
+        )
 
 
 @part
@@ -182,64 +186,46 @@ def _advance(
 
 
 @part
-def _add(jobs: Jobs, job: int, residual: float, derivatives: np.ndarray, parameters: int, shift: int) -> None:
-    """One residual. Its `derivatives` past the parameters' belong `shift` coordinates further on."""
-    jobs.losses[job] += residual * residual
-    for a in range(len(derivatives)):
-        if derivatives[a] != 0:
-            row = a + shift * (a >= parameters)
-            jobs.gradients[job, row] += derivatives[a] * residual
-            for b in range(parameters):
-                jobs.matrices[job, row, b] += derivatives[a] * derivatives[b]
-            for b in range(parameters, len(derivatives)):
-                jobs.matrices[job, row, b + shift] += derivatives[a] * derivatives[b]
+def _store(code: Code, source: np.ndarray, factor: float, node: int, result: np.ndarray) -> None:
+    """A value and its derivatives, of which those past the parameters' are by this node."""
+    for column in range(1 + code.parameters):
+        result[column] = factor * source[column]
+    for column in range(1 + code.parameters, len(source)):
+        result[column + node * code.states] = factor * source[column]
 
 
 @part
-def _restart(code: Code, rows: Rows, work: Work, readings: Readings, jobs: Jobs, job: int, node: int) -> None:
-    count, parameters, derivatives = code.states, code.parameters, readings.derivatives
-    shift = max(node - 1, 0) * count
-    for i in range(count):
-        if math.isnan(jobs.nodes[job, node, i]):
-            jobs.nodes[job, node, i] = work.state[i, 0] / rows.sizes[i]
-        weight, own = rows.continuity, parameters + node * count + i
-        residual = weight * (work.state[i, 0] / rows.sizes[i] - jobs.nodes[job, node, i])
-        for a in range(len(derivatives)):
-            derivatives[a] = weight * work.state[i, 1 + a] / rows.sizes[i]
-            other = a + shift * (a >= parameters)
-            jobs.matrices[job, own, other] -= weight * derivatives[a]
-            jobs.matrices[job, other, own] -= weight * derivatives[a]
-            work.state[i, 1 + a] = 0.0
-        _add(jobs, job, residual, derivatives, parameters, shift)
-        jobs.gradients[job, own] -= weight * residual
-        jobs.matrices[job, own, own] += weight * weight
-        work.state[i, 0], work.state[i, 1 + parameters + i] = (
-            jobs.nodes[job, node, i] * rows.sizes[i],
-            rows.sizes[i],
-        )
+def _restart(
+    code: Code, sizes: np.ndarray, work: Work, nodes: np.ndarray, node: int, gaps: np.ndarray
+) -> None:
+    first = 1 + code.parameters
+    for i in range(code.states):
+        if math.isnan(nodes[node, i]):
+            nodes[node, i] = work.state[i, 0] / sizes[i]
+        gap = gaps[node * code.states + i]
+        _store(code, work.state[i], 1 / sizes[i], max(node - 1, 0), gap)
+        gap[0] -= nodes[node, i]
+        gap[first + node * code.states + i] = -1.0
+        for column in range(work.state.shape[1]):
+            work.state[i, column] = 0.0
+        work.state[i, 0], work.state[i, first + i] = nodes[node, i] * sizes[i], sizes[i]
 
 
 @part
-def _measure(
-    code: Code, rows: Rows, work: Work, readings: Readings, jobs: Jobs, job: int, row: int, node: int
-) -> bool:
-    outputs, derivatives = rows.targets.shape[1], readings.derivatives
-    observed = jobs.kept[row] if len(jobs.kept) else readings.observed[:outputs]
+def _observe(
+    code: Code, places: np.ndarray, work: Work, readings: Readings, node: int, results: np.ndarray
+) -> None:
+    is_wanted = False
+    for i in range(len(places)):
+        is_wanted |= places[i] >= 0
+    if not is_wanted:
+        return
+    observed = readings.observed[: len(places)]
     run(code.observe, work, readings.value, readings.observe)
     chain(work, readings.value, readings.observe, work.state, observed)
-    for i in range(outputs):
-        if not math.isnan(rows.targets[row, i]):
-            value, factor, total = observed[i, 0], rows.weights[i], 0.0
-            if rows.is_log:
-                value, factor = math.log(value), factor / value
-            for a in range(len(derivatives)):
-                derivatives[a] = factor * observed[i, 1 + a]
-                total += derivatives[a] ** 2
-            residual = rows.weights[i] * (value - rows.targets[row, i])
-            if not total + residual**2 < 1e280:
-                return False
-            _add(jobs, job, residual, derivatives, code.parameters, node * code.states)
-    return True
+    for i in range(len(places)):
+        if places[i] >= 0:
+            _store(code, observed[i], 1.0, node, results[places[i]])
 
 
 @part
@@ -247,13 +233,16 @@ def _simulate(
     code: Code,
     method: Method,
     rows: Rows,
+    readout: Readout,
     work: Work,
     switches: Switches,
     readings: Readings,
     jobs: Jobs,
     job: int,
+    results: np.ndarray,
 ) -> int:
-    first, last, ending = rows.firsts[jobs.records[job]], rows.lasts[jobs.records[job]], jobs.endings[job]
+    record, ending = jobs.records[job], jobs.endings[job]
+    first, last = rows.firsts[record], readout.lasts[record]
     pace, node = readings.pace, 0
     pace[SIZE], pace[IS_IMPLICIT], pace[STIFF_COUNT], pace[CALM_COUNT] = 0, method.is_implicit, 0, 0
     forget(work.newton)
@@ -271,12 +260,11 @@ def _simulate(
                 work.peaks[i] = abs(work.state[i, 0])
                 if not math.isfinite(work.peaks[i]):
                     return NO_START
-        elif rows.nodes[row] >= 0:
-            node = rows.nodes[row]
-            _restart(code, rows, work, readings, jobs, job, node)
+        elif readout.nodes[row] >= 0:
+            node = readout.nodes[row]
+            _restart(code, readout.sizes, work, jobs.nodes[job], node, results[readout.gaps[record] :])
         place(code, work, work.state, 0.0)
-        if not _measure(code, rows, work, readings, jobs, job, row, node):
-            return NO_OUTPUT
+        _observe(code, readout.places[row], work, readings, node, results)
         has_dose = False
         for i in range(code.doses):
             work.sources[live_index(code) - code.doses + i] = rows.doses[row, i]
@@ -296,7 +284,18 @@ def _simulate(
 
 @kernel
 def simulate(
-    code: Code, method: Method, rows: Rows, work: Work, switches: Switches, readings: Readings, jobs: Jobs
+    code: Code,
+    method: Method,
+    rows: Rows,
+    readout: Readout,
+    work: Work,
+    switches: Switches,
+    readings: Readings,
+    jobs: Jobs,
+    results: np.ndarray,
 ) -> None:
+    """Each row of `results` gets a value, and its derivatives by the job's coordinates."""
     for job in range(len(jobs.records)):
-        jobs.endings[job, 0] = _simulate(code, method, rows, work, switches, readings, jobs, job)
+        jobs.endings[job, 0] = _simulate(
+            code, method, rows, readout, work, switches, readings, jobs, job, results[jobs.offsets[job] :]
+        )

@@ -22,8 +22,8 @@ LEAST_TIME = 1e-20  # what a time of zero counts as, so that float32 holds a sha
 # Accuracy keeps the step times the field's fastest rate well below this. Above it, stability sets the step: the
 # problem is stiff.
 STABILITY_EDGE = 1.5
-# How a solve ends. The last four are those of a record of typed equations alone.
-DONE, PAUSED, STALLED, STALLED_AT_NAN, SPENT, STIFF, NO_START, NO_SLOPE, NO_OUTPUT, SLIDING = range(10)
+# How a solve ends. The last three are those of a record of typed equations alone.
+DONE, PAUSED, STALLED, STALLED_AT_NAN, SPENT, STIFF, NO_START, NO_SLOPE, SLIDING = range(9)
 
 
 class StepControl(NamedTuple):

@@ -23,14 +23,20 @@ def vecdot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 class Normal(NamedTuple):
-    """For (problems, records): ‖r‖², which is inf for a record that cannot be solved, Jᵀr and JᵀJ."""
+    """For (problems, records): the loss, which is inf for a record that cannot be solved; the sum of the squared
+    residuals, which is the loss's unit; and half of its gradient and curvature. Those of ‖r‖² are Jᵀr and JᵀJ."""
 
     losses: np.ndarray
+    squares: np.ndarray
     gradients: np.ndarray
     matrices: np.ndarray
 
     def take(self, problems: np.ndarray) -> "Normal":
         return Normal(*(part[problems] for part in self))
+
+    def put(self, problems: np.ndarray, other: "Normal") -> None:
+        for part, new in zip(self, other, strict=True):
+            part[problems] = new
 
     def with_prior(
         self, matrices: np.ndarray, gradients: np.ndarray | float, offsets: np.ndarray
@@ -38,6 +44,7 @@ class Normal(NamedTuple):
         """Adds dᵀ·matrices·d + 2·gradientsᵀd in place, where the `offsets` d are of the first unknowns."""
         count, pull = offsets.shape[-1], matvec(matrices, offsets)
         self.losses[:, 0] += vecdot(offsets, pull + 2 * gradients)
+        self.squares[:, 0] += vecdot(offsets, pull)
         self.gradients[:, 0, :count] += pull + gradients
         self.matrices[:, 0, :count, :count] += matrices
         return self
@@ -47,16 +54,19 @@ def bounded_step(
     normal: Normal, shared: int, damping: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The damped Gauss-Newton step within [low, high], and the decrease that it predicts."""
-    _, gradients, matrices = normal
+    gradients, matrices = normal.gradients, normal.matrices
     slopes = gradients.copy()
     slopes[..., :shared] = gradients[..., :shared].sum(1, keepdims=True)
     is_free = np.where(slopes > 0, low < 0, high > 0)
     change = np.zeros_like(gradients)
     for _ in range(PASSES):
-        fixed = np.where(is_free, 0, change)
-        right = -(gradients + matvec(matrices, fixed)) * is_free
-        free = matrices * (is_free[..., None] & is_free[..., None, :])
-        wanted = fixed + _solve(free, right, shared, damping)
+        if is_free.all():
+            wanted = _solve(matrices.copy(), -gradients, shared, damping)
+        else:
+            fixed = np.where(is_free, 0, change)
+            right = -(gradients + matvec(matrices, fixed)) * is_free
+            free = matrices * (is_free[..., None] & is_free[..., None, :])
+            wanted = fixed + _solve(free, right, shared, damping)
         change = wanted.clip(low, high)
         if (is_within := change == wanted).all():
             break
@@ -120,3 +130,12 @@ class Inverse:
         """For each record, what all the others know about the shared unknowns."""
         shared = len(self._common)
         return (self._schurs.sum(0) - self._schurs) * self._outer[:, :shared, :shared]
+
+    def influences(self, gradients: np.ndarray) -> np.ndarray:
+        """(records, shared): the step in the shared unknowns that each record's gradient asks for."""
+        shared = len(self._common)
+        return matvec(self._reduce, gradients / self._sizes) @ self._common / self._sizes[:, :shared]
+
+    def shares(self) -> np.ndarray:
+        """(records, shared): each record's share of a shared unknown's variance."""
+        return np.einsum("ij,rjk,ki->ri", self._common, self._schurs, self._common) / self._common.diagonal()

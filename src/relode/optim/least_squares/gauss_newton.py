@@ -13,11 +13,15 @@ from relode.optim.objective import Linearisation, Objective, assign, flatten
 
 # The damping grows ever faster, so that after this many trials a step is far below round-off.
 TRIALS = 12
+FIRST_GROWTH = 2.0  # of the damping after a trial that failed, which doubles with each further one
 
 
-def damping_factor(decrease: Any, predicted: Any) -> Any:
-    """After a step that lowered the loss, by Nielsen's rule (1999)."""
-    return np.maximum(1 / 3, 1 - (2 * np.minimum(decrease / predicted, 1) - 1) ** 3)
+def next_damping(damping: Any, growth: Any, decrease: Any, predicted: Any) -> tuple[Any, Any]:
+    """The damping and its growth after a trial, by Nielsen's rule (1999), for one problem or for an array of them."""
+    is_better = (decrease > 0) & (predicted > 0)
+    gain = np.minimum(np.where(is_better, decrease, 0) / np.where(is_better, predicted, 1), 1)
+    factor = np.where(is_better, np.maximum(1 / 3, 1 - (2 * gain - 1) ** 3), growth)
+    return damping * factor, np.where(is_better, FIRST_GROWTH, 2 * growth)
 
 
 class GaussNewton(torch.optim.Optimizer):
@@ -51,7 +55,7 @@ class GaussNewton(torch.optim.Optimizer):
             return math.nan
         start = flatten(group["params"])
         unit = max(local.curvature, torch.finfo(start.dtype).tiny ** 0.5)
-        damping, growth = group["damping"] or group["first_damping"] * unit, 2.0
+        damping, growth = group["damping"] or group["first_damping"] * unit, FIRST_GROWTH
         for _ in range(TRIALS):
             try:
                 with torch.no_grad():
@@ -60,13 +64,13 @@ class GaussNewton(torch.optim.Optimizer):
                     decrease = local.loss - objective.loss().item()
             except (SolveError, torch.linalg.LinAlgError):
                 decrease = predicted = math.nan
-            if decrease > 0 and predicted > 0:
-                damping *= float(damping_factor(decrease, predicted))
+            is_better = decrease > 0 and predicted > 0
+            if not is_better and 0 <= predicted <= abs(local.loss) * torch.finfo(start.dtype).eps:
+                break
+            damping, growth = map(float, next_damping(damping, growth, decrease, predicted))
+            if is_better:
                 group.update(damping=max(damping, unit * torch.finfo(start.dtype).eps), stalled=False)
                 return local.loss
-            if 0 <= predicted <= local.loss * torch.finfo(start.dtype).eps:
-                break
-            damping, growth = damping * growth, 2 * growth
         assign(group["params"], start)
         group.update(damping=min(damping, 1e6 * unit), stalled=True)
         return local.loss

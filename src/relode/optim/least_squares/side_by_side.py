@@ -1,12 +1,12 @@
 """Gauss-Newton's iteration for many small problems at once, under bounds: the starts of a search, or profiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from relode.optim.least_squares.blocks import Normal, bounded_step
-from relode.optim.least_squares.gauss_newton import damping_factor
+from relode.optim.least_squares.gauss_newton import FIRST_GROWTH, next_damping
 
 # Coordinates are about logarithms, and no linear model holds for more than a factor of e² in a parameter.
 LONGEST_STEP = 2.0
@@ -19,8 +19,16 @@ class Minima(NamedTuple):
     """`points` are (problems, records, unknowns). A loss is inf if the problem's start could not be solved."""
 
     points: np.ndarray
-    losses: np.ndarray
+    normal: Normal
     converged: np.ndarray
+
+    @property
+    def losses(self) -> np.ndarray:
+        return self.normal.losses.sum(1)
+
+    @property
+    def squares(self) -> np.ndarray:
+        return self.normal.squares.sum(1)
 
 
 def step_within(
@@ -34,7 +42,8 @@ def step_within(
 def minimise(
     linearise: Callable[[np.ndarray, np.ndarray], Normal],
     points: np.ndarray,
-    bounds: tuple[np.ndarray, np.ndarray],
+    *,
+    bounds: Sequence[np.ndarray],
     shared: int,
     trials: int,
     tolerance: float,
@@ -44,36 +53,42 @@ def minimise(
 ) -> Minima:
     """`linearise(problems, points)` is called for the problems that are still open.
 
-    A problem has converged when its loss is at most `goal`, or a step changes it by less than the share `tolerance`.
+    A problem has converged when its squares are at most `goal`, or when a step promises to lower its loss by less than
+    the share `tolerance` of them.
     """
     low, high = (np.broadcast_to(bound, points.shape) for bound in bounds)
     points, going = points.clip(low, high), np.arange(len(points))
     normal = linearise(going, points)
-    losses, converged = normal.losses.sum(1), np.zeros(len(points), bool)
-    damping, growth = first_damping * losses, np.full(len(points), 2.0)
+    losses, squares, converged = normal.losses.sum(1), normal.squares.sum(1), np.zeros(len(points), bool)
+    damping, growth = first_damping * squares, np.full(len(points), FIRST_GROWTH)
     going = going[np.isfinite(losses)]
     for _ in range(trials):
         if not len(going) or not may_go_on():
             break
-        here, before, own = points[going], losses[going], (low[going], high[going])
+        here, lowest, highest = points[going], low[going], high[going]
         try:
-            change, predicted = step_within(normal.take(going), shared, damping[going], here, *own)
+            change, predicted = step_within(normal.take(going), shared, damping[going], here, lowest, highest)
         except np.linalg.LinAlgError:
             damping[going] *= 100
             continue
-        tried = (here + change).clip(*own)
+        tried = (here + change).clip(lowest, highest)
+        is_flat = (predicted >= 0) & (predicted <= tolerance * squares[going])
+        if is_flat.any():
+            converged[going[is_flat]] = True
+            going, tried, predicted = going[~is_flat], tried[~is_flat], predicted[~is_flat]
+            if not len(going):
+                break
         found = linearise(going, tried)
         after = found.losses.sum(1)
-        is_better = (after < before) & (predicted > 0)
-        damping[going] *= np.where(is_better, damping_factor(before - after, predicted), growth[going])
-        growth[going] = np.where(is_better, 2, 2 * growth[going])
-        moved = going[is_better]
-        points[moved], losses[moved] = tried[is_better], after[is_better]
-        for kept, new in zip(normal[1:], found[1:], strict=True):
-            kept[moved] = new[is_better]
+        decrease = losses[going] - after
+        is_better = (decrease > 0) & (predicted > 0)
+        damping[going], growth[going] = next_damping(damping[going], growth[going], decrease, predicted)
+        moved, found = going[is_better], found.take(is_better)
         # Far from the optimum the loss falls by orders of magnitude, and the damping must not lag behind it.
-        damping[moved] *= np.maximum(after / before, 1e-3)[is_better]
-        is_flat = (predicted >= 0) & (np.maximum(predicted, before - after) <= tolerance * before)
-        converged[going] = is_flat | (losses[going] <= goal) | (damping[going] > before / tolerance**2)
+        left = found.squares.sum(1)
+        damping[moved] *= (left / squares[moved]).clip(1e-3, 1)
+        points[moved], losses[moved], squares[moved] = tried[is_better], after[is_better], left
+        normal.put(moved, found)
+        converged[going] = (squares[going] <= goal) | (damping[going] > squares[going] / tolerance**2)
         going = going[~converged[going]]
-    return Minima(points, losses, converged)
+    return Minima(points, normal, converged)

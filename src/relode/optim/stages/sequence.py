@@ -42,9 +42,18 @@ def derived_seed(*numbers: int) -> int:
 
 
 class StageSequence:
-    """`run` is the stage under way, or None once all are over. `saved` is an earlier `state()`."""
+    """`run` is the stage under way, or None once all are over. `saved` is an earlier `state()`.
 
-    def __init__(self, problem: Problem, saved: dict[str, Any] | None = None) -> None:
+    `seed` seeds the generator from which the problem draws.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        saved: dict[str, Any] | None = None,
+        seed: Callable[[int], Any] = torch.manual_seed,
+    ) -> None:
+        self._seed = seed
         self.problem, self.options, self.stages = problem, problem.training, problem.stages()
         self.step = self.epochs = 0  # of all stages, and of the finished ones
         self.optimizer: Flat = {}  # the settings of the latest stage's
@@ -94,7 +103,7 @@ class StageSequence:
             self._last_state, run.stopped = resumable or self.state(), run.stopped or not run.is_over
             outcome = run.close(self.step)
             outcome.is_last = give_up
-            if outcome.validation == math.inf and outcome.loss > WORSENED * run.first_loss:
+            if outcome.validation == math.inf and outcome.loss > WORSENED * abs(run.first_loss):
                 self.problem.notes.append(
                     f"Training made the model worse: its loss rose from {run.first_loss:.3g} to "
                     f"{outcome.loss:.3g}. Try a lower optimizer.lr."
@@ -141,7 +150,7 @@ class StageSequence:
         return self._ask(outcome)
 
     def _ask(self, outcome: Outcome | None) -> Stage | None:
-        torch.manual_seed(derived_seed(self.options.seed, len(self.finished)))
+        self._seed(derived_seed(self.options.seed, len(self.finished)))
         try:
             return next(self.stages) if outcome is None else self.stages.send(outcome)
         except StopIteration:

@@ -198,7 +198,7 @@ class StageRun:
         if stage.objective.batches == 1:
             self.converged |= loss <= stage.goal or getattr(self.optimizer, "stalled", False)
             if stage.tolerance and self.outcome.steps % stage.window == 0:
-                self.converged |= loss > (1 - stage.tolerance) * self.mark
+                self.converged |= self.mark - loss < stage.tolerance * abs(self.mark)
                 self.mark = loss
 
     def _diverge(self, error: SolveError, step: int) -> None:

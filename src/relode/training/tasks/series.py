@@ -1,7 +1,10 @@
 """data=series: the fitter of `relode.fit`, run by the Trainer."""
 
+from typing import Any
+
 from relode.figures.style import Figures
-from relode.identification.blackbox.fitter import SeriesFitter
+from relode.folder import EQUATIONS
+from relode.identification.request import Fitter
 from relode.keys import Flat
 from relode.models.base import Model
 from relode.models.refinement import Metrics
@@ -11,7 +14,7 @@ from relode.training.task import Task
 
 
 class SeriesTask(Task):
-    def __init__(self, fitter: SeriesFitter) -> None:
+    def __init__(self, fitter: Fitter) -> None:
         super().__init__(fitter.training)
         self.fitter, self.notes = fitter, fitter.notes
         self.data_hash, self.stage_count = fitter.data_hash, fitter.stage_count
@@ -39,4 +42,14 @@ class SeriesTask(Task):
         return self.fitter.score()
 
     def figures(self) -> Figures:
-        return self.fitter.evaluation.figures()
+        return self.fitter.findings.figures()
+
+    def tables(self) -> dict[str, dict[str, Any]]:
+        return self.fitter.findings.tables()
+
+    def texts(self) -> dict[str, str]:
+        text = self.model.spec().get("text")
+        return {EQUATIONS: text} if text else {}
+
+    def what_changed(self, spec: dict[str, Any]) -> str:
+        return "The data" if spec.get("text") == self.model.spec().get("text") else "The equations"

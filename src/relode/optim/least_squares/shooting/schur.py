@@ -1,5 +1,7 @@
 """The normal equations of multiple shooting, solved in time linear in the number of windows."""
 
+import threading
+from contextlib import ContextDecorator
 from typing import NamedTuple
 
 import numpy as np
@@ -7,8 +9,31 @@ import torch
 from scipy.linalg.lapack import dpbtrf, dpotrf, dpotrs, dtbtrs
 from threadpoolctl import ThreadpoolController
 
-# NumPy and SciPy each bring threads of their own, which spin between calls and take the cores from PyTorch's.
-on_one_thread = ThreadpoolController().select(prefix="libscipy_openblas").wrap(limits=1)
+
+class _OnOneThread(ContextDecorator):
+    """NumPy and SciPy each bring threads of their own, which spin between calls and take the cores from PyTorch's.
+
+    Their number is the whole process's, so of several threads that are within this, the last to leave restores it.
+    """
+
+    def __init__(self) -> None:
+        self._libraries = ThreadpoolController().select(prefix="libscipy_openblas")
+        self._lock, self._within = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._within:
+                self._limit = self._libraries.limit(limits=1)
+            self._within += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._within -= 1
+            if not self._within:
+                self._limit.restore_original_limits()
+
+
+on_one_thread = _OnOneThread()
 
 
 class Factors(NamedTuple):

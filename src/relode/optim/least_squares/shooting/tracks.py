@@ -1,13 +1,12 @@
 """Stretches of scaled measurements, as shooting takes them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from relode.ode.drive import Drive
+from relode.ode.drive import row_coefficients
 
 
 @dataclass(frozen=True)
@@ -26,20 +25,14 @@ class Track:
 
     @classmethod
     def through(
-        cls, times: np.ndarray, outputs: np.ndarray, inputs: np.ndarray, hold: str, limits: np.ndarray
+        cls,
+        times: np.ndarray,
+        outputs: np.ndarray,
+        inputs: np.ndarray,
+        holds: Sequence[str],
+        limits: np.ndarray,
     ) -> "Track":
-        """A repeated time with another input is a jump: the signal ends at one value and goes on at the other."""
-        terms = {"zoh": 1, "linear": 2, "cubic": 4}[hold]
-        drive = np.zeros((len(times), terms, inputs.shape[1]))
-        drive[:, 0] = inputs
-        is_new = np.diff(times, prepend=-np.inf) > 0
-        jumps = np.flatnonzero(~is_new[1:] & (np.diff(inputs, axis=0) != 0).any(1)) + 1
-        for rows in np.split(np.arange(len(times)), jumps) if inputs.size and terms > 1 else ():
-            knots = rows[np.diff(times[rows], append=np.inf) > 0]
-            if len(knots) > 1:
-                piece = Drive.through(times[knots, None], torch.from_numpy(inputs[knots]), hold)
-                drive[knots[:-1]] = piece.coefficients.numpy()
-        return cls(times, outputs, drive, limits)
+        return cls(times, outputs, row_coefficients(times, inputs, holds), limits)
 
     def __len__(self) -> int:
         return len(self.times)
