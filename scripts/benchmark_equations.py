@@ -1,8 +1,8 @@
-"""Typed equations: accuracy, guesses that are far off, speed, a stiff system, coverage, and many records.
+"""Typed equations: accuracy, guesses that are far off, speed, likelihoods, a stiff system, coverage, and many records.
 
-python scripts/benchmark_equations.py [references] [guesses] [robertson] [coverage] [records]
+python scripts/benchmark_equations.py [references] [guesses] [likelihoods] [robertson] [coverage] [noises] [records]
 
-The first two parts read the published files from the folder that RELODE_DATA names.
+The first three parts read the published files from the folder that RELODE_DATA names.
 """
 
 import os
@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from equation_problems import DRUG, PROBLEMS
+import torch
+from equation_problems import DRUG, LIKELIHOODS, PROBLEMS
 from scipy.integrate import solve_ivp
 from scipy.signal import lfilter
 from tabulate import tabulate
@@ -45,20 +46,19 @@ def references() -> None:
     for name, problem in PROBLEMS.items():
         frame = problem.frame(DATA)
         fit = partial(relode.fit, frame, equations=problem.equations(), residuals="raw", **problem.keywords)
-        (ours, result), (whole, _) = timed(fit), timed(lambda fit=fit: fit().parameters)
+        ours, result = timed(fit)
         theirs, (squares, _, errors) = timed(partial(problem.by_scipy, frame))
         gap = np.abs(result.parameters.standard_error / errors - 1).max()
-        rows.append([name, result.metrics["train/sum_of_squares"], squares, gap, ours, whole, theirs])
+        rows.append([name, result.metrics["train/sum_of_squares"], squares, gap, ours, theirs])
     headings = [
         "",
         "sum of squares",
         "SciPy's",
         "largest gap in errors",
         "fit (s)",
-        "with profiles",
         "SciPy (s)",
     ]
-    print(tabulate(rows, headings, floatfmt=["", ".7g", ".7g", ".1e", ".3f", ".3f", ".3f"]))
+    print(tabulate(rows, headings, floatfmt=["", ".7g", ".7g", ".1e", ".3f", ".3f"]))
 
 
 def guesses() -> None:
@@ -70,6 +70,24 @@ def guesses() -> None:
             fit(equations=problem.equations(x)).metrics["train/sum_of_squares"] for x in (None, *drawn)
         )
         print(f"{name}: {sum(abs(own / best - 1) < 1e-4 for own in found)} of 20 guesses reach the optimum")
+
+
+def likelihoods() -> None:
+    for name, problem in LIKELIHOODS.items():
+        gaps, seconds = [], []
+        for seed in range(-1, 10):  # The first warms up.
+            factors = 10.0 ** np.random.default_rng(abs(seed)).choice([-1, 1], len(problem.best))
+            text, began = (
+                problem.equations((factors * [*problem.best.values()]).clip(1e-10)),
+                time.perf_counter(),
+            )
+            result = relode.fit(DATA / problem.file, equations=text, progress=False, **problem.keywords)
+            gaps.append(abs(result.metrics["train/nll"] - problem.nll))
+            seconds.append(time.perf_counter() - began)
+        print(
+            f"{name}: {sum(gap < 0.05 for gap in gaps[1:])} of 10 guesses ten times off end within 0.05 of "
+            f"{problem.nll}, in a median of {np.median(seconds[1:]):.2f} s and at most {max(seconds[1:]):.2f} s"
+        )
 
 
 def robertson() -> None:
@@ -116,6 +134,49 @@ def coverage() -> None:
             )
 
 
+def noises() -> None:
+    """A decay of the rate 0.4 from 50. The subjects' rates scatter about that, and all else is shared."""
+    times, decay = np.linspace(0, 10, 30), "x' = -k * x; x(0) = a; k ~ 1 in [0, inf]; a ~ 20 in [0, inf]; "
+    curve = 50 * np.exp(-0.4 * times)
+
+    def censored(rng: np.random.Generator) -> dict[str, Any]:
+        values = curve + rng.normal(0, 2, len(times))
+        return {"x": [f"{value}" if value > 1.9 else "<1.9" for value in values]}
+
+    def subjects(rng: np.random.Generator) -> dict[str, Any]:
+        values = 50 * np.exp(-np.outer(rng.normal(0.4, 0.04, 15), times[::4])) + rng.normal(0, 1, (15, 8))
+        return {"id": np.arange(15).repeat(8), "t": np.tile(times[::4], 15), "x": values.ravel()}
+
+    kinds: dict[str, tuple[str, Callable[[np.random.Generator], dict[str, Any]]]] = {
+        "proportional noise": (
+            "x ~ normal(b * x); b ~ 0.3",
+            lambda rng: {"x": curve * rng.normal(1, 0.15, 30)},
+        ),
+        "Poisson counts": ("x ~ poisson()", lambda rng: {"x": rng.poisson(curve)}),
+        "overdispersed counts": (
+            "x ~ negative_binomial(size); size ~ 3 in [0, inf]",
+            lambda rng: {"x": rng.negative_binomial(5, 5 / (5 + curve))},
+        ),
+        "censored cells": ("", censored),
+        "subjects that differ": ("", subjects),
+    }
+    for name, (lines, draw) in kinds.items():
+        covered, limits, dropped = [], [], 0
+        for seed in range(200):
+            frame = pd.DataFrame({"t": times} | draw(np.random.default_rng(seed)))
+            result = relode.fit(
+                frame, time="t", group="id" if "id" in frame else None, equations=decay + lines
+            )
+            table = result.parameters
+            covered.append([table.low[x] <= truth <= table.high[x] for x, truth in (("k", 0.4), ("a", 50))])
+            limits.append(frame.x.astype(str).str.startswith("<").mean())
+            dropped += "wild" in " ".join(result.notes)
+        shares = " and ".join(f"{share:.1%}" for share in np.mean(covered, 0))
+        print(
+            f"{name}: the intervals cover {shares}; {np.mean(limits):.0%} censored; {dropped} fits lose a row"
+        )
+
+
 def records() -> None:
     for shared in ("ka ~ 1 in [0, inf] per record", "ka ~ 1 in [0, inf]"):
         text = f"{DRUG}\n{shared}\nke ~ 0.1 in [0, inf] per record\nV ~ 0.5 in [0, inf] per record"
@@ -127,11 +188,19 @@ def records() -> None:
             columns = {"id": np.arange(count).repeat(10), "t": times.ravel(), "Dose": 4}
             frame = pd.DataFrame(columns | {"conc": (level + rng.normal(0, 0.3, level.shape)).ravel()})
             fit = partial(relode.fit, frame, time="t", group="id", equations=text, progress=False)
-            (alone, _), (whole, _) = timed(fit, 1), timed(lambda fit=fit: fit().parameters, 1)
-            print(f"{count} records, {shared}: {alone:.2f} s, and {whole:.2f} s with the profiles")
+            seconds = []
+            for threads in (1, 2):
+                torch.set_num_threads(threads)
+                seconds.append(timed(fit, 1)[0])
+            print(
+                f"{count} records, {shared}: {seconds[0]:.2f} s on one thread, and {seconds[1]:.2f} s on two"
+            )
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (references, guesses, robertson, coverage, records)}
+    parts = {
+        part.__name__: part
+        for part in (references, guesses, likelihoods, robertson, coverage, noises, records)
+    }
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -176,7 +176,7 @@ def test_fits_in_threads_give_their_own_numbers_and_leave_pytorch_as_it_was(rows
     state, expected = torch.get_rng_state(), [*map(fit, range(4))]
     with ThreadPoolExecutor(4) as pool:
         found = [*pool.map(fit, range(4))]
-    assert all(x == pytest.approx(y, rel=1e-9) for x, y in zip(found, expected, strict=True))
+    assert found == expected
     assert expected[0] != expected[2]
     assert torch.get_default_dtype() == torch.float32 and torch.equal(state, torch.get_rng_state())
 

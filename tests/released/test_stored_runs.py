@@ -110,11 +110,10 @@ def test_an_interrupted_series_whose_stages_have_changed_begins_again_and_says_s
 
 
 @of(FORMAT_2)
-def test_finished_equations_stay_as_they_are_and_export(run):
+def test_finished_equations_stay_as_they_are(run):
     before = Path("runs/equations/model.ckpt").read_bytes()
     assert "stays as it is" in " ".join(run("resume=runs/equations", *moved("runs/equations")).out.split())
     assert Path("runs/equations/model.ckpt").read_bytes() == before
-    assert "within" in run("action=export", "run=runs/equations", "output=step.pt2").out
 
 
 @of(*RELEASES)

@@ -25,12 +25,12 @@ def test_an_unknown_that_runs_off_has_an_end_on_its_other_side():
 
     end = brentq(lambda top: squares(top) / squares(np.inf) - 1 - stats.f.ppf(0.95, 1, 17) / 17, 50, 1e5)
     table = fit(text, {"t": t, "y": y}).parameters
-    assert (table.low.K, table.high.K) == pytest.approx((end, np.inf), rel=0.005)
+    assert table.loc["K", ["low", "high"]].tolist() == pytest.approx([end, np.inf], rel=0.005)
 
 
 def test_a_derived_quantity_has_one_interval_in_any_set_of_unknowns():
     t = np.repeat([0, 1, 2, 3, 5, 7, 14, 21, 30.0], 2)
-    columns = {"t": t, "y": 90 * np.exp(-0.08 * t - 0.0003 * t**2) + noise(2, 18)}
+    columns = {"t": t, "y": 90 * np.exp(-0.08 * t - 0.0003 * t**2) + noise(2, 18, 3)}
     ridge = fit(
         "y' = -a * y / (t + b); a ~ 1 in [0, inf]; b ~ 10 in [0, inf]; T = b * (10^(1 / a) - 1)", columns
     )
@@ -57,7 +57,8 @@ def test_a_function_of_one_unknown_has_that_ones_interval_and_a_product_survives
 
 @pytest.mark.slow
 def test_an_interval_does_not_end_where_a_trial_blows_up():
-    laws = "P' = r * P^2 - k * L * P; E' = g * E * P - c * E^2 - d * E; L' = d * E - m * L; P(0) = 1; E(0) = 10; L(0) = 0\n"
+    laws = "P' = r * P^2 - k * L * P; E' = g * E * P - c * E^2 - d * E; L' = d * E - m * L\n"
+    laws += "P(0) = 1; E(0) = 10; L(0) = 0\n"
 
     def unknowns(values):
         return "".join(f"{name} ~ {float(value)} in [1e-10, 1000]\n" for name, value in values.items())
@@ -137,9 +138,9 @@ def test_under_a_drift_the_aic_does_not_reward_a_needless_term():
             fit(plain.format(x), columns).metrics["aic"] for x in ("", " + c * y^2; c ~ 0.0001")
         )
         assert needless > right - 5
-        # That of the true innovations, with two unknowns and three numbers for the noise.
+        # That of the true innovations, and five estimates that each cost 2 and gain about 1.
         assert right == pytest.approx(
-            10 - 2 * stats.norm.logpdf(noise(0.03, 200, seed), 0, 0.03).sum(), abs=12
+            5 - 2 * stats.norm.logpdf(noise(0.03, 200, seed), 0, 0.03).sum(), abs=10
         )
 
 

@@ -88,9 +88,9 @@ def test_a_condition_chooses_the_rows_of_each_dose():
     doses = [
         {"t": 0, "AMT": 5, "route": "IV"},
         {"t": 1, "AMT": 3, "route": "drip"},
-        {"t": 2, "AMT": 4, "route": "iv"},
+        {"t": 2.5, "AMT": 4, "route": "iv"},
     ]
-    frame = dosed(doses, [(0, 5, 0), (1, 3, 3), (2, 4, 0)], route="")
+    frame = dosed(doses, [(0, 5, 0), (1, 3, 3), (2.5, 4, 0)], route="")
     result = fit(BODY + 'A += AMT if route == "iv" else 0; A += AMT if route != "iv" else 0 over 3', frame)
     assert is_right(result)
     ordered = frame.sort_values("t", kind="stable")

@@ -24,16 +24,19 @@ UNSETTLED = 0.25
 
 
 @np.errstate(all="ignore")
-def about_convergence(problem: Problem, points: np.ndarray, uncertainty: Uncertainty) -> Iterator[str]:
-    """Rejected trials can stop a fit at the edge of what can be solved, where it would go on if it could."""
+def remaining_step(problem: Problem, points: np.ndarray, uncertainty: Uncertainty) -> np.ndarray | None:
+    """That which Gauss-Newton would still take, unless it is too small to matter."""
     variance, parameters = float(uncertainty.variance.mean()), problem.parameters
     if uncertainty.is_exact or not len(parameters) or not variance > 0:
-        return
+        return None
     normal = problem.normal(problem.every, points[None])
-    (change,), (gain,) = step_within(
-        normal, parameters.shared, np.array([variance]), points[None], *parameters.bounds
-    )
-    if gain > UNSETTLED * variance:
+    (change,), (gain,) = step_within(normal, parameters.shared, np.array([variance]), points[None], *parameters.bounds)
+    return change if gain > UNSETTLED * variance else None
+
+
+def about_convergence(problem: Problem, points: np.ndarray, uncertainty: Uncertainty) -> Iterator[str]:
+    """Rejected trials can stop a fit at the edge of what can be solved, where it would go on if it could."""
+    if (change := remaining_step(problem, points, uncertainty)) is not None:
         try:
             for share in (0.1, 1):
                 problem.linearised(points + share * change)

@@ -28,9 +28,7 @@ def simulated(model: EquationModel, problem: Problem[KernelSimulator], are_new: 
     """Of the split's records: training records as they were fitted, or new ones from their warm-ups."""
     if are_new:
         known = [None] * len(problem.records)
-        return bands(
-            problem, fitted_to_warmups(problem, model.fitted(), known, False, [], lambda doubt: None)
-        )
+        return bands(problem, fitted_to_warmups(problem, model.fitted(), known, [], lambda doubt: None))
     labels = {label: index for index, label in enumerate(model.labels)}
     return bands(problem, model.fitted().take([labels[record.label] for record in problem.records]))
 

@@ -82,7 +82,7 @@ def about_residuals(problem: Problem, uncertainty: Uncertainty) -> Iterator[str]
             "lines, and do not allow for that."
         )
     elif uncertainty.has_pattern or (uncertainty.records_differ and uncertainty.is_widened):
-        wider = f", which makes them up to {widening:.1f} times as wide" if uncertainty.is_widened else ""
+        wider = f", which makes them up to {widening:.1f} times as wide" if widening > 1 else ""
         yield (
             "The records differ by more than their noise explains, or the equations miss something. standard_error "
             "assumes that they are alike. The shared unknowns' intervals allow for how the records scatter"

@@ -12,7 +12,7 @@ import torch
 from relode.equations.spelling import column_of
 from relode.errors import InputError
 from relode.identification.mechanistic import findings, networks
-from relode.identification.mechanistic.checks import SolverCheck, about_convergence
+from relode.identification.mechanistic.checks import SolverCheck, about_convergence, remaining_step
 from relode.identification.mechanistic.failure import failure
 from relode.identification.mechanistic.inference import Inference, warning_metrics
 from relode.identification.mechanistic.likelihood import LeastSquares
@@ -275,7 +275,7 @@ class EquationFitter:
             self.notes.append(
                 "The search was cut short, so a better optimum may exist. Good guesses matter more."
             )
-        if not self._is_converged:
+        if not self._is_converged and remaining_step(problem, self.points, uncertainty) is not None:
             self.notes.append(
                 f"The fit was still improving after {STEPS} steps, so the estimates are not final."
             )

@@ -12,7 +12,7 @@ from relode.identification.mechanistic.likelihood import LeastSquares
 from relode.identification.mechanistic.parameters import measured_starts
 from relode.identification.mechanistic.problem import Problem
 from relode.identification.mechanistic.simulator import KernelSimulator
-from relode.identification.mechanistic.wild import describe, leaps
+from relode.identification.mechanistic.wild import leaps
 from relode.optim.least_squares.blocks import Normal, vecdot
 from relode.optim.least_squares.side_by_side import minimise
 
@@ -80,7 +80,6 @@ def fitted_to_warmups(
     problem: Problem[KernelSimulator],
     training: Fitted,
     known: Sequence[int | None],
-    drops_wild: bool,
     notes: list[str],
     warn: Warn,
 ) -> Fitted:
@@ -120,17 +119,13 @@ def fitted_to_warmups(
                 f"not fit the training record of that name, so each got its own {', '.join(map(str, names))}."
             )
     fitted.put(chosen, update.fitted)
-    if drops_wild and (is_wild := _wild_in_warmups(problem, fitted.points)).any():
-        for readings in describe(problem, is_wild):
-            warn(f"Left out {readings}.")
-        return fitted_to_warmups(problem.without(is_wild), training, known, False, [], warn)
     if not update.converged.all():
         name = problem.records[chosen[update.converged.argmin()]].name
         warn(f"The estimates from the warm-up of {name} did not converge, so its prediction is doubtful.")
     return fitted
 
 
-def _wild_in_warmups(problem: Problem, points: np.ndarray) -> np.ndarray:
+def wild_in_warmups(problem: Problem, points: np.ndarray) -> np.ndarray:
     """Readings that leap away from their neighbours and back, while the curve does not."""
     residuals = np.nan_to_num(problem.linearised(points).terms.residuals)
     return leaps(problem.cells, problem.cells.values) & leaps(problem.cells, residuals)

@@ -133,7 +133,9 @@ def _censored(family: Family, cells: Cells, mean: np.ndarray, argument: np.ndarr
         return family.probit(cells.values, cells.sides, mean + change_of_mean, argument + change_of_argument)
 
     w, by_argument = probit(0, 0), NUDGE * np.where(argument > 0, argument, 1)
-    by_mean = NUDGE * np.sqrt(family.variance(mean, argument))
+    by_mean = NUDGE * np.minimum(
+        np.sqrt(family.variance(mean, argument)), np.inf if family.scale == "plain" else mean
+    )
     slopes = np.column_stack(
         [
             (probit(by_mean, 0) - probit(-by_mean, 0)) / (2 * by_mean),

@@ -28,7 +28,7 @@ from relode.identification.doubts import (
 from relode.identification.facts import Facts, checked_point
 from relode.identification.mechanistic.binding import check_records, repeated_doses
 from relode.identification.mechanistic.cells import cells_of
-from relode.identification.mechanistic.forecast import Fitted, bands, fitted_to_warmups
+from relode.identification.mechanistic.forecast import Fitted, bands, fitted_to_warmups, wild_in_warmups
 from relode.identification.mechanistic.likelihood import LeastSquares, Likelihood, NoiseLines
 from relode.identification.mechanistic.operating import OperatingPoints
 from relode.identification.mechanistic.parameters import Parameters, parameters_of
@@ -36,6 +36,7 @@ from relode.identification.mechanistic.problem import Problem
 from relode.identification.mechanistic.simulator import KernelSimulator, method_of
 from relode.identification.mechanistic.step import EquationStep
 from relode.identification.mechanistic.timeline import timeline_of
+from relode.identification.mechanistic.wild import describe
 from relode.identification.model import FittedModel, Forecast, called_from_python
 from relode.identification.records.holds import bridged
 from relode.identification.records.reading import read_records
@@ -252,7 +253,7 @@ class EquationModel(FittedModel):
         }
         anchored = [x if i in rests else self._anchored(x, known[i], warn) for i, x in enumerate(warm)]
         problem, unknowns = self.problem(anchored), self.unknowns
-        fitted = fitted_to_warmups(problem, self.fitted(), known, self.facts.outliers, notes, warn)
+        problem, fitted = self._fitted_to_warmups(problem, known, notes, warn)
         for number, starts in rests.items():
             values = np.pad(starts, (len(unknowns) - len(starts), 0))
             fitted.points[number, unknowns.is_start] = unknowns.coordinates(values)[unknowns.is_start]
@@ -269,7 +270,24 @@ class EquationModel(FittedModel):
             values={name: values[:, place] for name, place in observed.items()},
             deviations={name: deviations[:, place] for name, place in observed.items()},
             curve_deviations={name: of_curves[:, observed[name]] for name in self.outputs},
-            marks=marked(self._doubts(warm, values, deviations), where_among(warm), warn),
+            marks=marked(self._doubts(problem.records, values, deviations), where_among(warm), warn),
+        )
+
+    def _fitted_to_warmups(
+        self, problem: Problem[KernelSimulator], known: Sequence[int | None], notes: list[str], warn: Warn
+    ) -> tuple[Problem[KernelSimulator], Fitted]:
+        """The problem comes back without its wild readings."""
+        fitted = fitted_to_warmups(problem, self.fitted(), known, notes, warn)
+        if not (
+            self.facts.outliers
+            and problem.cells.size
+            and (is_wild := wild_in_warmups(problem, fitted.points)).any()
+        ):
+            return problem, fitted
+        for readings in describe(problem, is_wild):
+            warn(f"Left out {readings}.")
+        return problem.without(is_wild), fitted_to_warmups(
+            problem.without(is_wild), self.fitted(), known, [], warn
         )
 
     def _about_warmups(self, rows: int, resting: int, has_new: bool) -> list[str]:
@@ -320,7 +338,7 @@ class EquationModel(FittedModel):
         )
         return record
 
-    def _doubts(self, records: list[Record], values: np.ndarray, deviations: np.ndarray) -> list[Doubt]:
+    def _doubts(self, records: Sequence[Record], values: np.ndarray, deviations: np.ndarray) -> list[Doubt]:
         """Equations hold for any inputs and times. A network in them knows only those of its training."""
         acting, count = range(len(self.facts.inputs)) if self.system.nets else (), len(self.outputs)
         sizes = [len(record) for record in records]

@@ -18,6 +18,7 @@ FARTHEST = 12.0  # in coordinates, past the estimate and the guess: a factor of 
 RTOL = 1e-7
 # How far the spring gives, as a share of the interval. One that holds a derived quantity must let it bend.
 UNKNOWN_GIVES, DERIVED_GIVES = 1e-3, 2e-2
+RIDGE_STARTS = 2  # the points farthest from the estimates
 BETTER_FIT = 0.05  # in variances of the noise: a smaller gain moves no estimate by a quarter of its error
 # Problems are solved side by side up to so many numbers in their matrices, and multiplications for one trial.
 AT_ONCE, WORK_AT_ONCE = 2**24, 2e8
@@ -104,6 +105,8 @@ class Profiles:
             is_regular = bool((uncertainty.is_determined[0] & ~is_open)[is_read].all())
             widenings, quantiles = uncertainty.widening[0, is_read], uncertainty.quantiles[0, is_read]
             widening = np.clip(error / classical, 1, widenings.max(initial=1)) if classical > 0 else 1.0
+            if not is_regular:
+                widening = uncertainty.widening[0, uncertainty.is_determined[0]].max(initial=1)
             quantile = float(quantiles.max() if len(quantiles) else uncertainty.quantiles.min(initial=0))
             error = widening * classical
             linear = Derived(value, error, value + SIGNS * quantile * error, quantile, is_regular)
@@ -204,24 +207,33 @@ class Profiles:
             self.better[records[profile], first:] = traces.best[profile, :, first:]
 
     def _trace_derived(self, position: int, linear: Derived, limit: float, met: np.ndarray) -> np.ndarray:
-        """From the most extreme values that the unknowns' profiles have `met`, which may lie far along a ridge."""
+        """From the most extreme values that the unknowns' profiles have `met`.
+
+        An estimate far out on a ridge does not show that it bends, so then their other ends are started from as well.
+        """
         problem, has_error = self.problem, linear.is_regular and linear.error > 0
         unit = LINEAR_SHARE * max(abs(linear.value), linear.error if has_error else 0) or 1.0
         centre = np.arcsinh(linear.value / unit)
         distances = np.nan_to_num(SIGNS[:, None] * (np.arcsinh(met / unit) - centre), nan=0)
-        is_open, farthest = distances.max(1) >= FARTHEST, distances.argmax(1)
+        extremes, starts = distances.max(1), [distances.argmax(1)]
+        if not linear.is_regular:
+            remoteness = [np.abs(points - self.points).max() for points in self._within]
+            starts += [np.full(2, index) for index in np.argsort(remoteness)[::-1][:RIDGE_STARTS]]
+        sides, is_open = np.tile([0, 1], len(starts)), extremes >= FARTHEST
         reach = linear.quantile * linear.error / np.hypot(unit, linear.value) if has_error else np.inf
-        scales = np.where(distances.max(1) > 0, np.minimum(distances.max(1), reach), reach)
+        scales = np.where(extremes > 0, np.minimum(extremes, reach), reach)
         plan = Plan(
-            points=np.array([self._within[index] for index in np.where(is_open, 0, farthest)]),
-            slots=np.zeros(2, int),
-            losses=np.full(2, self._loss),
-            limits=np.full(2, limit),
-            centres=np.full(2, centre),
-            signs=SIGNS,
-            rooms=np.where(is_open, 0, FARTHEST),
-            reaches=np.full(2, reach),
-            gives=DERIVED_GIVES * scales.clip(1e-3 * min(reach, 1), 1),
+            points=np.array(
+                [self._within[index] for index in np.where(is_open[sides], 0, np.concatenate(starts))]
+            ),
+            slots=0 * sides,
+            losses=np.full(len(sides), self._loss),
+            limits=np.full(len(sides), limit),
+            centres=np.full(len(sides), centre),
+            signs=SIGNS[sides],
+            rooms=np.where(is_open, 0, FARTHEST)[sides],
+            reaches=scales[sides],
+            gives=DERIVED_GIVES * scales.clip(1e-3 * min(reach, 1), 1)[sides],
         )
 
         def coordinate(profiles: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -234,5 +246,6 @@ class Profiles:
         tracer = Tracer(plan, loss, coordinate, problem.parameters.bounds, problem.parameters.shared)
         traces = tracer.run(lambda gains: self._has_time())
         by_error = SIGNS * (np.arcsinh(linear.ends / unit) - centre) if has_error else np.inf
-        ends = np.where(np.isnan(traces.ends), np.maximum(by_error, traces.reached), traces.ends)
-        return unit * np.sinh(centre + SIGNS * np.maximum(ends, distances.max(1)))
+        ends, reached = (part.reshape(-1, 2) for part in (traces.ends, traces.reached))
+        ends = np.where(np.isnan(ends).all(0), by_error, np.nan_to_num(ends, nan=0, posinf=np.inf).max(0))
+        return unit * np.sinh(centre + SIGNS * np.max([ends, reached.max(0), extremes], axis=0))

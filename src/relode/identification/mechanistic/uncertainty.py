@@ -27,6 +27,7 @@ HOPELESS = 1e6  # a standard error, in coordinates, that says nothing at all
 EXACT = 1e-7
 NOTABLE = 1.1  # an error that is too small by less than this factor still covers 92 %
 LONG_RECORD = 20  # spare measurements: in fewer, a slow drift looks like another value of some unknown
+WELL_KNOWN = 9  # degrees of freedom, from which a scatter is known to within about a quarter
 UPPER = 0.975  # the quantile at which a 95 % interval ends
 
 
@@ -92,7 +93,7 @@ class Uncertainty:
         self.has_pattern = False  # within records that are too short for a drift
         if self.freedom.min() > 0 and not self.is_exact and len(self.residuals.values):
             self._allow_for_noise(normal.gradients, fine - coarse)
-        self.is_widened = bool((self.widening > 1).any())
+        self.is_widened = bool((self.widening != 1).any())
 
     @property
     def drifts(self) -> list[Drift]:
@@ -186,13 +187,17 @@ class Uncertainty:
             self._allow_for_clusters(classical[0])
 
     def _allow_for_clusters(self, classical: np.ndarray) -> None:
-        """A shared unknown gets the wider of two intervals. A record's own is not in doubt for how others differ."""
+        """A shared unknown goes by the records' scatter if that is well known, and else by the wider of two intervals.
+
+        A record's own is not in doubt for how others differ.
+        """
         assert self.clusters is not None
-        unknowns, covariance, freedoms, _ = self.clusters
+        unknowns, covariance, freedoms, differ = self.clusters
         ratios, quantiles = np.sqrt(covariance.diagonal()) / classical[unknowns], stdtrit(freedoms, UPPER)
         is_wider = (ratios > 1) & (ratios * quantiles > (self.widening * self.quantiles)[0, unknowns])
-        self.widening[:, unknowns[is_wider]] = ratios[is_wider]
-        self.quantiles[:, unknowns[is_wider]] = quantiles[is_wider]
+        is_taken = is_wider | (differ & (freedoms >= WELL_KNOWN))
+        self.widening[:, unknowns[is_taken]] = ratios[is_taken]
+        self.quantiles[:, unknowns[is_taken]] = quantiles[is_taken]
         self.covariance = with_clusters(self.covariance, self.clusters)
 
     def _noise_model(self, residuals: Residuals, leverages: np.ndarray) -> NoiseModel:

@@ -14,7 +14,7 @@ from relode.identification.mechanistic.uncertainty import COARSE
 from relode.identification.records.outliers import LEAST_SHARE, MOST_SHARE, REACH, WILD, wild, wild_readings
 from relode.optim.least_squares.blocks import Inverse
 
-SUSPECT = 5.0  # robust deviations, past which a residual is looked into
+SUSPECT = 4.5  # times the others' deviation, plain or robust, past which a residual is looked into
 # A reading that is so many times the others' range from them can bend a fit to itself, and so hide its residual.
 EXTREME = 3.0
 CELLS_PER_SUSPECT, LEAST_FREEDOM = 5, 3  # fewer leave too little to judge by
@@ -43,6 +43,10 @@ def wild_cells(
 
     sizes = np.abs(linearised.terms.residuals)
     scores = sizes / np.maximum(SUSPECT * MAD_TO_DEVIATION * _quantiles(sizes, groups, (0.5,))[0], 1e-300)
+    of_others = (np.bincount(groups, sizes**2)[groups] - sizes**2) / np.maximum(
+        np.bincount(groups)[groups] - 1, 1
+    )
+    scores = np.maximum(scores, sizes / np.maximum(SUSPECT * np.sqrt(np.abs(of_others)), 1e-300))
     is_extreme = (np.abs(readings - middle) > EXTREME * (high - low)) & (high > low)
     scores = np.where(is_extreme, np.maximum(scores, 1) + 1, scores * matters(linearised.fitted))
     most = min(cells.size // CELLS_PER_SUSPECT, max(REACH, int(MOST_SHARE * cells.size)))
@@ -94,11 +98,14 @@ def _are_wild(problem: Problem, points: np.ndarray, is_suspect: np.ndarray, grou
     freedoms = np.bincount(groups, np.where(is_suspect, 0, 1 - leverages))[groups]
     deviations = np.sqrt(np.bincount(groups, np.where(is_suspect, 0, sizes**2))[groups] / freedoms)
     levels = np.abs(linearised.fitted) * np.sqrt(linearised.terms.informations[:, 0, 0])
-    weights = np.where(is_suspect, 0, levels)
-    shares = np.nan_to_num(
-        np.bincount(groups, weights * np.minimum(sizes, 1e150)) / np.bincount(groups, weights**2)
+    is_high = (
+        ~is_suspect
+        & (levels >= _quantiles(np.where(is_suspect, 0, levels), groups, (0.5,))[0])
+        & (levels > 0)
     )
-    usual = np.maximum(deviations * np.sqrt(1 + leverages), shares[groups] * levels)
+    shares = _quantiles(np.where(is_high, sizes / levels, 0), 2 * groups + is_high, (0.5,))[0]
+    relative = np.bincount(groups, shares * is_high) / np.maximum(np.bincount(groups, is_high), 1)
+    usual = np.maximum(deviations * np.sqrt(1 + leverages), MAD_TO_DEVIATION * relative[groups] * levels)
     limits = np.maximum(WILD, stdtrit(freedoms, 1 - FALSE_ALARMS / 2 / cells.size))
     is_wild = is_suspect & (freedoms >= LEAST_FREEDOM) & (sizes > limits * usual)
     continues = cells.continues()
@@ -117,4 +124,4 @@ def _quantiles(values: np.ndarray, groups: np.ndarray, levels: tuple[float, ...]
     """For each cell, those of its group. They lean towards the median, so that a single cell is none of them."""
     ordered, counts = values[np.lexsort((values, groups))], np.bincount(groups)
     ranks = ((np.ceil if level < 0.5 else np.floor)(level * (counts - 1)).astype(int) for level in levels)
-    return [ordered[counts.cumsum() - counts + rank][groups] for rank in ranks]
+    return [ordered[(counts.cumsum() - counts + rank)[groups]] for rank in ranks]
