@@ -1,6 +1,7 @@
 """Typed equations: accuracy, guesses that are far off, speed, likelihoods, a stiff system, coverage, and many records.
 
 python scripts/benchmark_equations.py [references] [guesses] [likelihoods] [robertson] [coverage] [noises] [records]
+    [algebra]
 
 The first three parts read the published files from the folder that RELODE_DATA names.
 """
@@ -22,6 +23,8 @@ from scipy.signal import lfilter
 from tabulate import tabulate
 
 import relode
+from relode.optim.least_squares.blocks import Normal, bounded_step
+from relode.optim.least_squares.shooting.schur import Bordered
 
 DATA = Path(os.environ.get("RELODE_DATA", "."))
 ROBERTSON = """A' = -k1 * A + k3 * B * C
@@ -197,10 +200,31 @@ def records() -> None:
             )
 
 
+def algebra() -> None:
+    """One damped step for each of 192 starts with 4 unknowns, as in a search of 12 subjects, by either solver."""
+    jacobians = np.random.default_rng(0).normal(size=(192, 1, 11, 4))
+    gradients, room = jacobians.sum(2), np.full((192, 1, 4), np.inf)
+
+    def together() -> None:
+        normal = Normal(np.ones(192), np.ones(192), gradients, jacobians.swapaxes(2, 3) @ jacobians)
+        bounded_step(normal, 0, np.ones(192), -room, room)
+
+    def in_turn() -> None:
+        for jacobian, gradient in zip(jacobians, gradients, strict=True):
+            system = Bordered(windows=1, width=1, weights=3)
+            system.add_rows(slice(None), jacobian)
+            system.factorise(system.finish(np.ones(3, bool))).solve(gradient[0])
+
+    blocks, banded = (1e3 * timed(work, 20)[0] for work in (together, in_turn))
+    print(
+        f"192 small problems: {blocks:.2f} ms side by side, and {banded:.1f} ms by the black box's banded solver"
+    )
+
+
 if __name__ == "__main__":
     parts = {
         part.__name__: part
-        for part in (references, guesses, likelihoods, robertson, coverage, noises, records)
+        for part in (references, guesses, likelihoods, robertson, coverage, noises, records, algebra)
     }
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -31,7 +31,7 @@ def _as_typed(word: str, before: str) -> str:
     if key == CONFIG_DIR:
         return key + sign + os.path.expanduser(value)  # noqa: PTH111
     if key_of(word) == "data.where" and value != "null" and value[:1] not in ("", '"', "'"):
-        return key + sign + QuotedString(value, Quote.single).with_quotes()
+        return key + sign + QuotedString(value, Quote.single if '"' in value else Quote.double).with_quotes()
     if key_of(word) not in (*PATHS, *NAMES) or "range(" in value:
         return word
     return key + sign + _VALUE.sub(lambda found: _quoted(found[0], key_of(word) in PATHS), value)

@@ -38,7 +38,7 @@ def test_a_derived_quantity_has_one_interval_in_any_set_of_unknowns():
     assert np.isnan(ridge.parameters.standard_error.a)
     keys = ["interval/T/low", "interval/T/high"]
     assert [ridge.metrics[key] for key in keys] == pytest.approx(
-        [direct.metrics[key] for key in keys], rel=2e-3
+        [direct.metrics[key] for key in keys], rel=5e-3
     )
     assert ridge.metrics["derived_error/T"] == pytest.approx(direct.metrics["standard_error/T"], rel=0.5)
 

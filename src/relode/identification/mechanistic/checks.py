@@ -30,7 +30,9 @@ def remaining_step(problem: Problem, points: np.ndarray, uncertainty: Uncertaint
     if uncertainty.is_exact or not len(parameters) or not variance > 0:
         return None
     normal = problem.normal(problem.every, points[None])
-    (change,), (gain,) = step_within(normal, parameters.shared, np.array([variance]), points[None], *parameters.bounds)
+    (change,), (gain,) = step_within(
+        normal, parameters.shared, np.array([variance]), points[None], *parameters.bounds
+    )
     return change if gain > UNSETTLED * variance else None
 
 

@@ -50,6 +50,10 @@ GRADIENT_RTOL = 1e-13  # differences of the loss need more digits than a fit doe
 MOST_CORRECTIONS = 12  # each of which is followed by a new fit. Few fits need more than two.
 # In −2·log of the likelihood: by so much must another hold fit better than that which the column suggests.
 CLEARLY_BETTER = 8.0
+IMPROVING_WORK = (
+    4e10  # multiplications in all, some tens of seconds', after which no better fit is followed up
+)
+START_FACTORS, FAR_LARGER = 0.1 ** np.arange(13), 10.0
 VISITED = 128  # states that a model keeps, from which to look for a rest
 
 
@@ -67,6 +71,8 @@ class EquationFitter:
         self.model, self.data_hash = setup.model, setup.hash
         self.problem = self.model.problem(setup.split.train)
         self.guess = self.problem.parameters.coordinates(setup.guess.values)
+        if not request.is_limited:
+            self._scale_open_starts()
         self.has_net = self.problem.parameters.has_weights
         if self.has_net:
             self.model.scales.copy_(
@@ -100,14 +106,10 @@ class EquationFitter:
             may_correct = not (self.request.is_limited or is_late or number == MOST_CORRECTIONS)
             if may_correct and (self._shorten_steps() or self._change_holds() or self._leave_out_wild()):
                 self._search_again(self.points)
-            else:
-                may_correct &= not self.has_net
-                self.inference.profiles.trace(stops_at_better=may_correct)
-                if not may_correct or self.inference.profiles.better is None:
-                    break
-                self._take_better(self.inference.profiles.better)
+            elif not self._improve_by_profiles(may_correct and not self.has_net):
+                break
             self.stage_count += self._stages_of_a_fit if self.guess.size else 0
-        self._has_corrected = may_correct or (self.has_net and not self.request.is_limited)
+        self._has_corrected = may_correct
         self._finish()
 
     def score(self) -> Metrics:
@@ -168,11 +170,30 @@ class EquationFitter:
         search = Search(problem, self.guess, self.setup.guess.varied, self.training.seed, self._end)
         return search, search.best()
 
+    def _scale_open_starts(self) -> None:
+        """A start that is not measured is guessed at the outputs' size. That is too large if it makes them far larger."""
+        parameters, guess = self.problem.parameters, self.setup.guess
+        is_open = parameters.is_start & guess.varied
+        if not is_open.any():
+            return
+        factors = np.where(is_open, START_FACTORS[:, None], 1)
+        observed = self.problem.at_the_start(parameters.coordinates(factors * guess.values[0]))
+        sizes = np.abs(observed[:, : len(self.model.outputs), 0]).max(1)
+        factor = factors[(sizes <= FAR_LARGER * np.abs(self.problem.cells.values).max()).argmax()]
+        self.model.units = (factor * guess.units).tolist()
+        self.problem = replace(self.problem, parameters=self.model.unknowns)
+        self.guess = self.problem.parameters.coordinates(factor * guess.values)
+
     def _search_again(self, *known: np.ndarray) -> None:
         """It keeps the `known` points if they lead to a better fit."""
-        if self.guess.size:
-            self.search, best = self._searched(self.problem)
-            self.points = self.problem.loosened(FINE_RTOL).refit(best, *known)[0] if known else best
+        if not self.guess.size:
+            return
+        self.search, best = self._searched(self.problem)
+        candidates = [self.problem.loosened(FINE_RTOL).refit(best, *known)[0], *known] if known else [best]
+        # Beside a blow-up, what the search's solver gets through may fail under the final one.
+        others = sorted(self.search.others, key=lambda other: other.excess)
+        candidates += [other.points for other in others if other.points.shape == best.shape]
+        self.points = next((points for points in candidates if self.problem.loss(points) < math.inf), best)
 
     def _converge(self) -> Generator[Stage, Outcome, bool]:
         """Returns whether the time is up."""
@@ -256,10 +277,22 @@ class EquationFitter:
             self._rebuild()
         return True
 
-    def _take_better(self, points: np.ndarray) -> None:
-        self.points = self.problem.loosened(FINE_RTOL).refit(points, self.points)[0]
+    def _improve_by_profiles(self, may_improve: bool) -> bool:
+        """Traces them to their ends, unless they meet a better fit, which is then taken."""
+        profiles, loss = self.inference.profiles, self.inference.uncertainty.loss
+        may_improve &= self.problem.simulator.counts.work < IMPROVING_WORK
+        profiles.trace(stops_at_better=may_improve)
+        if not may_improve or profiles.better is None:
+            return False
+        points, lower = self.problem.refit(profiles.better)
+        if not lower < loss:
+            profiles.trace(stops_at_better=False)
+            profiles.better = None
+            return False
+        self.points = points
         if self.search:
-            self.search.outdone(by=self.inference.uncertainty.loss - self.problem.loss(self.points))
+            self.search.outdone(by=loss - lower)
+        return True
 
     def _finish(self) -> None:
         model, problem, uncertainty, facts = (

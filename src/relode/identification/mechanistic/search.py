@@ -17,6 +17,8 @@ REACH = np.log(30)
 MOST_STARTS, LEAST_STARTS, NET_STARTS, ROUNDS = 16, 2, 4, 4
 # Another round follows unless so many starts agree on a fit that leaves at most this share of the variance.
 AGREEING, GOOD_FIT = 3, 0.03
+# Where even so few do not agree, more rounds follow, of which every other lies around the best fit so far.
+MOST_ROUNDS, NEAR_REACH = 20, np.log(5)
 NO_FIT = 0.5  # while more is left, agreement counts for nothing, and the starts reach ever further
 # Every start descends roughly. The promising ones go on finely.
 ROUGH_RTOL, ROUGH_TOLERANCE, ROUGH_DEPTH = 1e-4, 1e-3, 1e-3
@@ -147,9 +149,13 @@ class Search:
         rounds: list[Descents] = []
         going, losses = np.arange(len(records)), np.full(len(records), np.inf)
         reach, shape = REACH / 4 if has_net else REACH, (count, len(records))
-        for number in range(1 if has_net else ROUNDS):
+        best = first
+        for number in range(1 if has_net else MOST_ROUNDS):
             chosen = records[going]
-            starts = self._starts(count, self.guess[chosen], bounds, reach)
+            if number >= ROUNDS and number % 2:
+                starts = self._starts(count, best[going], bounds, NEAR_REACH)
+            else:
+                starts = self._starts(count, self.guess[chosen], bounds, reach if number < ROUNDS else REACH)
             if not number:
                 starts[:2] = first
             flat, tiled = starts.reshape(-1, *starts.shape[2:]), np.tile(chosen, (count, 1))
@@ -168,7 +174,8 @@ class Search:
             best, losses, agreeing = self._choose(records, found)
             left = self._unexplained(records, best, losses)
             needed = np.where(left <= GOOD_FIT, AGREEING, max(AGREEING, count // 2))
-            going = np.flatnonzero((agreeing < needed) | (left > NO_FIT))
+            is_open = (agreeing < needed) | (left > NO_FIT) if number + 1 < ROUNDS else agreeing < AGREEING
+            going = np.flatnonzero(is_open & (np.isfinite(losses) | (number + 1 < ROUNDS)))
             reach *= 2 if number and (left[going] > NO_FIT).all() else 1
             if not len(going) or self._counts.work - self._begun > WORK or not self.may_go_on():
                 break

@@ -8,7 +8,7 @@ import numpy as np
 from relode.optim.least_squares.blocks import Normal, bounded_step
 from relode.optim.least_squares.side_by_side import Minima, minimise, step_within
 
-POINTS, TRIALS = 40, 40  # of a profile, and of the refit at each
+POINTS, TRIALS = 40, 25  # of a profile, and of the refit at each
 ACCURACY = 5e-3  # of a height. The last secant improves on it.
 REFIT_ACCURACY = 1e-4  # of the rise at which an interval ends
 GROWTH, LONGEST_STRIDE = 2.5, 1.5  # of the distance from one point to the next
