@@ -1,8 +1,10 @@
 """A user's own equations, against SciPy's least squares."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.integrate import odeint
 from scipy.optimize import least_squares
@@ -26,6 +28,10 @@ class Predation(Field):
 class Spring(Field):
     def forward(self, t, y):
         return torch.stack([y[:, 1], -self.k * y[:, 0] - self.c * y[:, 1]], -1)
+
+class Oral(Field):
+    def forward(self, t, y):
+        return torch.stack([self.ka * y[:, 1] - self.ke * y[:, 0], -self.ka * y[:, 1]], -1)
 
 class Lag(Field):
     def forward(self, t, y, u):
@@ -101,3 +107,20 @@ def test_a_neural_term_supplies_what_the_equations_lack(run, saved, field, lag):
 
 def test_equations_that_do_not_suit_the_columns_are_explained(refusal, saved, field, lag):
     assert "model.latent" in refusal(*field("Spring", k=1, c=1), *saved(lag[["t", "y"]]))
+
+
+def test_the_steps_are_shortened_until_they_move_no_estimate(field):
+    field("Oral", ka=1, ke=0.1)
+    t = np.arange(30.0) + 0.5
+    y = (np.exp(-0.15 * t) - np.exp(-1.2 * t)) * np.exp(np.random.default_rng(0).normal(0, 0.01, 30))
+    module = runpy.run_path("own_equations.py")["Oral"]
+    keywords = {"time": "t", "latent": 1, "residuals": "log", "test_fraction": 0, "progress": False}
+    result = relode.fit(pd.DataFrame({"t": t, "y": y}), field=module(ka=1, ke=0.1), **keywords)
+    exact = least_squares(
+        lambda p: np.log((p[2] * np.exp(-p[1] * t) - p[3] * np.exp(-p[0] * t)) / y), [1.2, 0.15, 1, 1]
+    )
+    assert result.parameters["estimate"].tolist() == pytest.approx(exact.x[:2], rel=2e-3)
+    assert result.metrics["refined/agrees"]
+    coarse = relode.FixedStep("rk4", steps=1)
+    result = relode.fit(pd.DataFrame({"t": t, "y": y}), field=module(ka=1, ke=0.1), solver=coarse, **keywords)
+    assert "depend on the solver's errors" in result.metrics["estimates/warning"]

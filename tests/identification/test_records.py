@@ -13,6 +13,7 @@ from relode.identification.blackbox.scales import find_units
 from relode.identification.options import RecordOptions
 from relode.identification.records.columns import choose_columns
 from relode.identification.records.holds import about_missing_inputs, bridged
+from relode.identification.records.outliers import wild
 from relode.identification.records.reading import read_records
 from relode.identification.records.record import Columns, Record
 from relode.identification.records.splits import hold_out
@@ -161,3 +162,13 @@ def test_row_names_are_no_input_of_a_table_by_default(run, saved, undrawn):
     saved(WAVE | {"rownames": TIMES + 1})
     result = run("data=table", "data.path=data.csv", "data.target=y", "model.decay=0", "trainer.max_steps=0")
     assert relode.load(result.folder).inputs == ["t"]
+
+
+@pytest.mark.parametrize("rate", [0.9, 1.5, 3])
+def test_the_first_reading_of_a_fast_decay_is_not_wild(rate):
+    values, inputs = (
+        np.exp(-rate * np.arange(30) + np.random.default_rng(0).normal(0, 0.05, 30)),
+        np.empty((30, 0)),
+    )
+    assert not wild(values, inputs).any() and not wild(values[::-1], inputs).any()
+    assert wild(np.r_[1e4, np.linspace(2, 1, 29)], inputs).tolist() == [True] + [False] * 29

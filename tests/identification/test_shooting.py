@@ -77,7 +77,7 @@ def test_the_information_is_that_of_the_dense_covariance():
     shooting = problem("fused")
     jacobian, states = dense(shooting)[0], shooting.starts.numel()
     covariance = np.linalg.inv(jacobian.T @ jacobian)[states:, states:]
-    assert np.linalg.inv(shooting.linearise().information()) == pytest.approx(covariance, abs=1e-6)
+    assert np.linalg.inv(shooting.linearise().reduced()[0]) == pytest.approx(covariance, abs=1e-6)
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.integers(1, 50))

@@ -35,10 +35,12 @@ class Compiled:
     column flows in. `clock` is a column's name that stands for the time.
     """
 
-    def __init__(self, system: System, outputs: tuple[str, ...], clock: str | None) -> None:
+    def __init__(
+        self, system: System, outputs: tuple[str, ...], columns: tuple[str, ...], clock: str | None
+    ) -> None:
         self.system, self.quantities = system, system.quantities(outputs)
         self.arguments = [len(call.args) for call, _ in system.nets]
-        self.inputs = [name for name in system.inputs if name != clock]
+        self.inputs = list(columns)
         shared, own = (
             [x for x, u in system.unknowns.items() if u.is_per_record == per] for per in (False, True)
         )
@@ -126,6 +128,9 @@ def _amount(lowering: SystemLowering, dosing: Dosing, cell: Value) -> Value:
 
 
 @lru_cache(maxsize=64)
-def compiled(system: System, outputs: tuple[str, ...], clock: str | None) -> Compiled:
+def compiled(
+    system: System, outputs: tuple[str, ...], columns: tuple[str, ...], clock: str | None
+) -> Compiled:
+    """`columns` are the system's inputs other than the `clock`, in the order in which the records have them."""
     with off_the_clock():
-        return Compiled(system, outputs, clock)
+        return Compiled(system, outputs, columns, clock)

@@ -72,6 +72,22 @@ class Expression(NamedTuple):
 
         return is_multiple(self.tree)
 
+    @property
+    def factors(self) -> list[str]:
+        """The names that are terms of its sum, or factors of such terms, also under a root."""
+
+        def within(node: ast.expr) -> list[str]:
+            match node:
+                case ast.BinOp(left=left, op=ast.Add() | ast.Mult() | ast.Div(), right=right):
+                    return within(left) + within(right)
+                case ast.Call(func=ast.Name(id="sqrt"), args=[argument]):
+                    return within(argument)
+                case ast.IfExp(body=body, orelse=other):
+                    return within(body) + within(other)
+            return [node.id] if isinstance(node, ast.Name) else []
+
+        return within(self.tree)
+
     def check(self) -> "Expression":
         error = self.statement.error
         for node in ast.walk(self.tree):

@@ -88,6 +88,7 @@ class System:
         parts = [x for dosing in self.dosings for x in (dosing.condition, dosing.duration) if x]
         self.event_columns = self._columns_in([*(dosing.amount for dosing in self.dosings), *parts])
         self._check_use()
+        self._keep_noise_positive()
 
     @property
     def expressions(self) -> list[Expression]:
@@ -199,6 +200,19 @@ class System:
         if dose.duration and not dosing.may_be_spread:
             raise error(f"an amount that is given over a duration must be a multiple of {columns[0]}.")
         return dosing
+
+    def _keep_noise_positive(self) -> None:
+        """Were a part of a deviation negative, it could cancel the others at one cell, whose likelihood has no limit."""
+        parts, of_noise = (
+            {x for argument in self._arguments for x in argument.factors},
+            self.of_noise_alone(self.noises),
+        )
+        for name in reversed(self.order):
+            parts.update(self.definitions[name].factors if name in parts else ())
+        self.unknowns = {
+            name: x._replace(low=0.0) if name in parts & of_noise and x.low == -np.inf and x.guess > 0 else x
+            for name, x in self.unknowns.items()
+        }
 
     def _check_states(self) -> None:
         if not self.states:

@@ -31,6 +31,7 @@ class Facts(Columns):
     limited: bool = False  # whether it began with a limit on its steps, and so without a search
     outliers: bool = False  # whether wild readings are left out
     finds_delays: bool = False
+    finds_holds: bool = False
     relations: list[Relation] = dataclasses.field(default_factory=list)  # between inputs that moved together
     defaults: dict[str, float] = dataclasses.field(
         default_factory=dict

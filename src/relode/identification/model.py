@@ -15,6 +15,7 @@ from relode.data.files import Table
 from relode.errors import AccuracyWarning
 from relode.identification.doubts import Warn
 from relode.identification.facts import Facts, checked_record
+from relode.identification.records.holds import holds_for
 from relode.identification.records.reading import read_records
 from relode.identification.records.record import Record
 from relode.identification.rest import SteadyState
@@ -86,7 +87,7 @@ class FittedModel(Model):
         """Whether a table of predictions gets the deviations."""
         return True
 
-    def read(self, table: Table, facts: Facts, notes: list[str]) -> list[Record]:
+    def read(self, table: Table, facts: Facts, notes: list[str], warn: Warn) -> list[Record]:
         """The records of a table that is to be predicted."""
         return read_records(table, facts, notes, needs_outputs=False)
 
@@ -95,6 +96,12 @@ class FittedModel(Model):
     ) -> Forecast:
         """Each record from what its first `warmups` rows show. The labels of records that `are_named` were given."""
         raise NotImplementedError
+
+    def facts_for(self, records: Sequence[Record], notes: list[str]) -> Facts:
+        """With the holds that suit these records, unless the user has chosen them."""
+        facts = self.facts
+        holds = holds_for(records, facts.inputs, facts.holds, notes) if facts.finds_holds else facts.holds
+        return dataclasses.replace(facts, holds=holds)
 
     def check_label(self, label: str) -> None:
         """Refuse one that names no training record with estimates of its own."""

@@ -11,7 +11,7 @@ from relode.errors import InputError
 from relode.identification.doubts import Warn
 from relode.identification.facts import Facts
 from relode.identification.model import FittedModel
-from relode.identification.records.columns import widened
+from relode.identification.records.columns import about_new_labels, widened
 from relode.identification.records.holds import about_missing_inputs
 from relode.identification.records.record import Record
 from relode.identification.records.selection import names_in
@@ -24,7 +24,9 @@ def predict(
 ) -> dict[str, Sequence[str] | np.ndarray]:
     """The columns: the group and the time as written, the values, their deviations, and any warnings."""
     facts = _as_far_as_present(model.facts, table, notes)
-    records = model.read(widened(table, facts.long)[0], facts, notes)
+    records = model.read(widened(table, facts.long)[0], facts, notes, warn)
+    for sentence in about_new_labels(table, facts.labels):
+        warn(sentence)
     notes += about_missing_inputs(records, facts.inputs, facts.holds)
     warmups = [
         warmup_of(record, warmup, table)

@@ -128,3 +128,33 @@ def test_the_best_optimum_of_many_subjects_is_returned_even_if_only_a_profile_me
 def test_a_delay_is_not_taken_for_a_product():
     with pytest.raises(relode.InputError, match=r"reads as a delay.* as delay\."):
         fit("x' = u(t - d) - x; d ~ 1", {"t": TIMES, "u": 1.0, "x": 1.0})
+
+
+@pytest.mark.parametrize("line", ["poisson()", "negative_binomial(size); size ~ 3"])
+def test_small_counts_among_many_zeros_are_not_wild(line):
+    t = np.arange(60.0)
+    for seed in range(8, 14):
+        counts = np.random.default_rng(seed).poisson(8 * np.exp(-0.15 * t))
+        notes = fit(f"y' = -k * y; k ~ 0.1; y ~ {line}", {"t": t, "y": counts}).notes
+        assert not [note for note in notes if "wild" in note]
+    counts[40] = 60
+    notes = fit(f"y' = -k * y; k ~ 0.1; y ~ {line}", {"t": t, "y": counts}).notes
+    assert any("1 wild reading(s) of 'y': 60 in row 40" in note for note in notes)
+
+
+def test_dead_times_go_by_the_order_in_which_the_inputs_are_named():
+    a, b = (noise(1, 12, seed).repeat(10) * (np.arange(120) >= 10) for seed in (1, 2))
+    x = held_lag(2 * np.r_[np.zeros(2), a[:-2]] + np.r_[np.zeros(10), b[:-10]]) + noise(0.01, 120)
+    text, columns = "x' = h * b + g * a - x; g ~ 1; h ~ 1", {"t": TIMES, "a": a, "b": b, "x": x}
+    result = fit(text, columns, inputs=["a", "b"], delay=[1, 5])
+    assert result.parameters["estimate"][["g", "h"]].tolist() == pytest.approx([2, 1], rel=0.01)
+    assert result.model.inputs == ["a", "b"]
+    assert np.ravel(result.model.steady_state([1, 0]).outputs) == pytest.approx(2, rel=0.01)
+    assert any("are for b, a, in that order" in note for note in fit(text, columns, delay=[5, 1]).notes)
+
+
+def test_steps_are_held_even_if_the_training_input_was_smooth():
+    model = fit(LAG, {"t": TIMES, "u": RAMPS, "x": ramped_lag(RAMPS) + noise(0.002, 120)}).model
+    assert model.facts.holds == ["linear"]
+    outputs = model.simulate([0, 10, 20, 30, 40], inputs=[0, 0, 1, 1, 1]).outputs[:, 0]
+    assert outputs == pytest.approx([0, 0, 0, 1, 1], abs=0.01)

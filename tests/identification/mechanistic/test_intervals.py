@@ -192,3 +192,16 @@ def test_threads_change_no_bit_of_a_fit_of_many_subjects(monkeypatch):
         )
     finally:
         torch.set_num_threads(1)
+
+
+def test_derived_quantities_with_kinks_steps_and_poles():
+    t = np.arange(20.0)
+    columns = {"t": t, "x": np.exp(-0.2 * t) + noise(0.03, 20)}
+    k = fit(DECAY, columns).parameters.loc["k"]
+    inside = (k["estimate"] + k["low"]) / 2
+    lines = f"fast = 1 if k > {inside} else 0; off = abs(k - {inside}); top = max(k, {inside}); pole = 1 / (k - {inside})"
+    metrics = fit(f"{DECAY}; {lines}", columns).metrics
+    wanted = {"fast": [0, 1], "off": [0, k["high"] - inside], "top": [inside, k["high"]]}
+    for name, ends in wanted.items():
+        assert [metrics[f"interval/{name}/{end}"] for end in ("low", "high")] == pytest.approx(ends, abs=3e-4)
+    assert "derived/pole" in metrics and not [key for key in metrics if key.startswith("interval/pole")]

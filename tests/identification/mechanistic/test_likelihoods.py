@@ -176,3 +176,18 @@ def test_published_likelihoods_are_reached_from_the_files_as_they_are(measured, 
     result = relode.fit(measured / problem.file, equations=problem.equations(guess), **problem.keywords)
     assert result.metrics["train/nll"] == pytest.approx(problem.nll, abs=0.01)
     assert "wild" not in " ".join(result.notes)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 7])
+def test_the_parts_of_a_deviation_cannot_cancel(seed):
+    t = np.arange(12.0)
+    columns = {"t": t, "y": 100 * np.exp(-0.3 * t) * (1 + noise(0.1, 12, seed))}
+    free, bounded = (
+        fit(
+            f"y' = -k * y; k ~ 0.1; sd = a + b * y; y ~ normal(sd); a ~ 0.1 {bounds}; b ~ 0.1 {bounds}",
+            columns,
+        )
+        for bounds in ("", "in [0, inf]")
+    )
+    assert free.metrics["aic"] == pytest.approx(bounded.metrics["aic"])
+    assert free.metrics["interval/k/high"] - free.metrics["interval/k/low"] > 0.01

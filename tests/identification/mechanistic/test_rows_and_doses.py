@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
-from fits import fit, noise
+from fits import DECAY, fit, noise
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -186,3 +186,49 @@ def test_several_columns_tell_records_apart_and_a_label_enters_the_equations():
         "well",
         "t",
     ]
+
+
+BOLUS = "A' = -k * A; A += AMT; A(0) = 0; DV = A / V; k ~ 0.1; V ~ 10"
+
+
+def test_choosing_measurements_has_no_say_in_the_doses():
+    t = np.array([0, 0, 1, 2, 4, 8, 12.0])
+    columns = {
+        "t": t,
+        "AMT": [100, 500, 0, 0, 0, 0, 0],
+        "EVID": [1, 1, 0, 0, 0, 0, 0],
+        "DV": 5 * np.exp(-0.15 * t),
+    }
+    with pytest.raises(relode.InputError, match="'CMT' differs between the doses"):
+        fit(BOLUS, columns | {"CMT": [1, 3, 2, 2, 2, 2, 2]}, where="CMT == 2")
+    with pytest.raises(relode.InputError, match="steady state"):
+        fit(BOLUS, columns | {"SS": [1, 0, 0, 0, 0, 0, 0]}, where="SS == 0")
+
+
+def test_a_dose_beside_each_measurement_at_its_time_is_refused():
+    t = np.array([0, 1, 2, 4, 8.0]).repeat(2)
+    with pytest.raises(relode.InputError, match=r"dose in row 1 .*repeats one at the same time"):
+        fit(BOLUS, {"t": t, "AMT": 100 * (t == 0), "DV": 5 * np.exp(-0.15 * t)})
+
+
+def test_records_whose_joined_names_are_alike_are_refused():
+    columns = {
+        "t": [0, 1, 2] * 2,
+        "g": ["a/b"] * 3 + ["a"] * 3,
+        "h": ["c"] * 3 + ["b/c"] * 3,
+        "x": [3, 2, 1] * 2,
+    }
+    with pytest.raises(relode.InputError, match="both be called 'a/b/c'"):
+        fit(DECAY, columns, group=["g", "h"])
+
+
+def test_a_label_that_training_did_not_have_is_named():
+    t = np.tile(np.arange(6.0), 2)
+    columns = {
+        "t": t,
+        "strain": ["wt"] * 6 + ["mut"] * 6,
+        "x": np.exp(-np.repeat([0.2, 0.5], 6) * t) + noise(0.01, 12),
+    }
+    result = fit("x' = -(a if strain == 'wt' else b) * x; x(0) = 1; a ~ 1; b ~ 1", columns, group="strain")
+    with pytest.warns(relode.AccuracyWarning, match="no 'wtt' in 'strain'"):
+        result.predict(pd.DataFrame({"t": [0, 1], "strain": "wtt"}))

@@ -182,7 +182,10 @@ class SeriesFitter:
         spec, best, level = self.spec, self.fits[0], self.ensemble.last_level
         options = self.search.options._replace(integrator=spec.estimating(), rows=spec.scale.rows)
         may_trace = not (spec.is_neural or spec.facts.limited or best.was_cut_short)
-        return infer(
+        may_refine = spec.integrator.solver == options.integrator.solver and not spec.ode.solver.given(
+            "steps", "max_step"
+        )
+        found = infer(
             fit=best,
             records=self.data.records,
             outputs=spec.facts.outputs,
@@ -191,7 +194,11 @@ class SeriesFitter:
             decay=best.objective(level, options).decay,
             may_trace=may_trace,
             may_improve=may_trace and self.optimizer == "gauss_newton",
+            may_refine=may_refine,
         )
+        if may_refine:
+            spec.integrator.solver = options.integrator.solver
+        return found
 
     def _first_model(self) -> SeriesModel:
         spec, latent = self.spec, self.spec.latents()[0]

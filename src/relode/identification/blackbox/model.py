@@ -128,8 +128,9 @@ class SeriesModel(FittedModel):
         self, records: Sequence[Record], warmups: Sequence[int], are_named: bool, notes: list[str], warn: Warn
     ) -> Forecast:
         check_uncensored(records, self.outputs)
-        records = [bridged(record, self.facts.holds) for record in records]
-        simulations = forecast(self.ensemble(), self.facts, records, warmups, warn)
+        facts = self.facts_for(records, notes)
+        records = [bridged(record, facts.holds) for record in records]
+        simulations = forecast(self.ensemble(), facts, records, warmups, warn)
         notes += about_warmups(records, warmups, self.outputs)
         values, deviations = (np.concatenate(part).T for part in zip(*simulations, strict=True))
         return Forecast(

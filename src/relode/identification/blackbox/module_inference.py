@@ -12,12 +12,13 @@ from relode.errors import SolveError
 from relode.identification.blackbox.member_fit import MemberFit
 from relode.identification.blackbox.units import Physical
 from relode.identification.mechanistic.cells import cells_of
-from relode.identification.mechanistic.checks import about_convergence
+from relode.identification.mechanistic.checks import about_convergence, about_solver
 from relode.identification.mechanistic.inference import Estimates, Inference, warning_metrics
 from relode.identification.mechanistic.likelihood import LeastSquares
 from relode.identification.mechanistic.parameters import LINEAR_SHARE, Parameter, Parameters
 from relode.identification.mechanistic.problem import Prior, Problem
 from relode.identification.mechanistic.simulator import Counts
+from relode.identification.mechanistic.uncertainty import Uncertainty
 from relode.identification.records.record import Record
 from relode.models.refinement import Metrics
 from relode.ode.cpu.records import Jobs, Readout
@@ -30,6 +31,7 @@ from relode.optim.objective import assign, flatten, trainable
 MOST_REPORTED = 100  # parameters. More are the weights of a network, and mean nothing one by one.
 # Whole records are too long to follow, as in chaos, if they leave this many times the squared error of the windows.
 LOST = 4.0
+MOST_REFINEMENTS = 3  # each of which takes four times the steps, and leaves a 256th of their error
 MOST_IMPROVEMENTS, TOLERANCE = 4, 1e-11
 # In multiplications: a call of the solver, and an evaluation of the field on the kernels and in PyTorch.
 CALL, ON_KERNELS, IN_PYTORCH = 3e6, 100, 5e5
@@ -99,10 +101,12 @@ def infer(
     decay: Decay,
     may_trace: bool,
     may_improve: bool,
+    may_refine: bool,
 ) -> tuple[Estimates | None, Metrics]:
     """The estimates of a module that has been fitted to the `records` on windows of this length, and more metrics.
 
-    If it `may_improve` them, the fit is taken to the optimum of whole simulations.
+    If it `may_improve` them, the fit is taken to the optimum of whole simulations. If it also `may_refine` the
+    `integrator`, that is left with steps so short that they move no estimate.
     """
     field = fit.member.field
     assert isinstance(field, Physical)
@@ -118,15 +122,21 @@ def infer(
         }
     if not names:
         return None, {}
-    weights, before = trainable(field), flatten(trainable(field))
+    weights, before, solver = trainable(field), flatten(trainable(field)), integrator.solver
     try:
         with integrator.using():
             pieces = _Pieces(fit, records, outputs, integrator, names, decay)
             problem, points = pieces.whole(may_improve)
             if not problem.loss(points) <= LOST * fit.variance * problem.cells.size + LOST * pieces.penalty:
                 (problem, points), may_improve, may_trace = pieces.cut(window), False, False
+            for _ in range(MOST_REFINEMENTS if may_improve and may_refine else 0):
+                if not _about_steps(problem, points, integrator):
+                    break
+                integrator.solver = solver = integrator.refined()
+                points = problem.refit(points, tolerance=TOLERANCE)[0]
             inference = _inference(problem, points, may_trace, may_improve)
             estimates, warnings = inference.estimates({}), inference.warnings()
+            warnings["estimates"] += filter(None, [_about_steps(problem, inference.points, integrator)])
             if may_improve:
                 warnings["estimates"] += about_convergence(problem, inference.points, inference.uncertainty)
     except SolveError as error:
@@ -135,11 +145,18 @@ def infer(
     finally:
         assign(weights, before)
     if may_improve:
+        integrator.solver = solver
         values = fit.states.new_tensor(problem.parameters.values(inference.points))
         assign(weights, values[0, : len(before)])
         fit.states = fit.member.simulate(fit.tracks, values[:, len(before) :], integrator)
         fit.variance = fit.loss = inference.uncertainty.squares / problem.cells.size + 1e-14
     return estimates, estimates.metrics() | {"aic": inference.uncertainty.aic()} | warning_metrics(warnings)
+
+
+def _about_steps(problem: Problem, points: np.ndarray, integrator: Integrator) -> str:
+    uncertainty = Uncertainty(problem, points)
+    with integrator.using(solver=integrator.refined()):
+        return about_solver(problem, uncertainty, finer=problem.linearised(points).fitted)
 
 
 def _inference(problem: Problem, points: np.ndarray, may_trace: bool, may_improve: bool) -> Inference:

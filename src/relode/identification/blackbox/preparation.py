@@ -94,6 +94,7 @@ class Preparation:
             gap=gap,
             outliers=outliers,
             finds_delays=begun.finds_delays if begun else data.delay is None and not is_physical,
+            finds_holds=begun.finds_holds if begun else data.hold is None,
             relations=[] if is_physical else relations(inputs, units.acting),
         )
         self.delay(given_delays(data.delay, columns.inputs, split.train))

@@ -14,6 +14,7 @@ from relode.identification.mechanistic.families import FAMILIES
 from relode.identification.options import RecordOptions
 from relode.identification.records.checks import check_positive, refuse_cells
 from relode.identification.records.columns import choose_columns
+from relode.identification.records.nonmem import dose_rows
 from relode.identification.records.reading import read_series
 from relode.identification.records.record import Columns, Record
 from relode.naming import setting
@@ -54,7 +55,14 @@ def _bind(
             kind = "an unknown" if name in system.unknowns else "the time" if name == TIME else "a constant"
             raise system.lines[name].error(f"'{name}' is both a column and {kind}. Rename one of the two.")
     inputs = [name for name in system.inputs if name != clock]
-    for name in map(table.find, data.inputs or ()):
+    named = [table.find(name) for name in data.inputs or ()]
+    inputs.sort(key=lambda name: named.index(column_of(name)) if column_of(name) in named else len(named))
+    if len(inputs) > len(named) + 1 and (isinstance(data.hold, list) or isinstance(data.delay, list)):
+        notes.append(
+            f"The lists of holds and dead times are for {', '.join(inputs)}, in that order. "
+            f"{setting('data.inputs')} sets another."
+        )
+    for name in named:
         if name == clock or name not in map(column_of, read):
             raise InputError(
                 f"{setting('data.inputs')} names '{name}', which the equations do not use. They name their own inputs."
@@ -63,7 +71,9 @@ def _bind(
         raise InputError(
             f"{setting('data.hold')} says how inputs run between rows, but the equations use none."
         )
-    outputs = _outputs(quantities, [name for name in candidates if name not in keys], table, data, notes)
+    outputs = _outputs(
+        quantities, [name for name in candidates if name not in (*keys, *read)], table, data, notes
+    )
     _check_noise_lines(system, outputs, data)
     chosen = choose_columns(
         table, candidates, data.model_copy(update={"outputs": outputs, "inputs": None}), notes
@@ -169,7 +179,8 @@ def _is_no_count(record: Record) -> np.ndarray:
 
 
 def repeated_doses(system: System, records: Sequence[Record]) -> list[str]:
-    """A sentence for each column that has one dose in all rows of every record, as a table of subjects often has."""
+    """A sentence for each column that has one dose in all rows of every record, as a table of subjects often has,
+    and for a dose that stands beside each of the measurements at its time."""
     sentences = []
     for dosing in (dosing for dosing in system.dosings if dosing.condition is None):
         given = [record.events[dosing.column] for record in records if len(record) > 2]
@@ -179,6 +190,16 @@ def repeated_doses(system: System, records: Sequence[Record]) -> list[str]:
                 f"write {dosing.state}(0) = {dosing.column}, or empty the other cells. If it is given at every row, "
                 "empty a record's last cell, which has no effect."
             )
+    for record in records if system.dosings else ():
+        cells = np.nan_to_num(np.column_stack([record.times, record.inputs, *record.events.values()]))
+        rows = np.flatnonzero(dose_rows(record.events, system.dose_columns, len(record)))
+        firsts = np.unique(cells[rows], axis=0, return_index=True)[1]
+        if len(again := np.delete(rows, firsts)):
+            sentences.append(
+                f"The dose in {record.where(again[0])} repeats one at the same time, and the state would jump twice. "
+                "Keep it in one row, with the sum if both were given."
+            )
+            break
     return sentences
 
 

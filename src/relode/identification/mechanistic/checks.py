@@ -67,11 +67,7 @@ class SolverCheck:
         except SolveError as error:
             self.warning = f"A much finer solver fails, so the fit may rest on the solver's errors. {error}"
             return
-        if change := self._change(uncertainty.linearised.fitted):
-            self.warning = (
-                f"A much finer solver moves the curves by {change / max(uncertainty.squares, 1e-300) ** 0.5:.2g} times "
-                "the residuals, so the estimates depend on the solver's errors. Leave the solver out, or tighten it."
-            )
+        self.warning = about_solver(problem, uncertainty, self.reference)
 
     def sufficient_step(self) -> float | None:
         """A limit on the steps under which the solver sees what it has missed, such as a short pulse."""
@@ -82,7 +78,9 @@ class SolverCheck:
             factors = SPARE_ROOM if step > self.finer.max_step else (1.0,)
             tried = (method._replace(max_step=factor * step) for factor in factors)
             try:
-                if step < method.max_step and not any(self._change(self._curves(other)) for other in tried):
+                if step < method.max_step and not any(
+                    _change(self.problem, self.uncertainty, self._curves(x) - self.reference) for x in tried
+                ):
                     return step
             except SolveError:
                 break
@@ -92,13 +90,22 @@ class SolverCheck:
         simulator = self.problem.simulator.with_method(method)
         return replace(self.problem, simulator=simulator).linearised(self.points).fitted
 
-    @np.errstate(all="ignore")
-    def _change(self, curves: np.ndarray) -> float:
-        """From the reference, in units of the residuals. It is 0 if it does not matter."""
-        linearised, cells = self.uncertainty.linearised, self.problem.cells
-        weights = np.sqrt(linearised.terms.informations[:, 0, 0])
-        change, size = (
-            float(np.linalg.norm(weights * x)) for x in (curves - self.reference, linearised.fitted)
-        )
-        noise = np.sqrt(np.nan_to_num(self.uncertainty.variance[cells.records].mean()))
-        return 0.0 if change <= max(SOLVER_ERROR * noise, NEGLIGIBLE * size) else change
+
+def about_solver(problem: Problem, uncertainty: Uncertainty, finer: np.ndarray) -> str:
+    """A warning, if the curves of a much `finer` solver differ by enough to move the estimates."""
+    if not (change := _change(problem, uncertainty, uncertainty.linearised.fitted - finer)):
+        return ""
+    return (
+        f"A much finer solver moves the curves by {change / max(uncertainty.squares, 1e-300) ** 0.5:.2g} times the "
+        "residuals, so the estimates depend on the solver's errors. Leave the solver out, or tighten it."
+    )
+
+
+@np.errstate(all="ignore")
+def _change(problem: Problem, uncertainty: Uncertainty, differences: np.ndarray) -> float:
+    """Of the curves, in units of the residuals. It is 0 if it does not matter."""
+    linearised = uncertainty.linearised
+    weights = np.sqrt(linearised.terms.informations[:, 0, 0])
+    change, size = (float(np.linalg.norm(weights * x)) for x in (differences, linearised.fitted))
+    noise = np.sqrt(np.nan_to_num(uncertainty.variance[problem.cells.records].mean()))
+    return 0.0 if change <= max(SOLVER_ERROR * noise, NEGLIGIBLE * size) else change

@@ -51,7 +51,9 @@ def failure(model: EquationModel, problem: Problem[KernelSimulator], points: np.
 def _blame(model: EquationModel, problem: Problem[KernelSimulator], points: np.ndarray) -> str:
     system, simulator = model.system, problem.simulator
     names = [*system.states, *system.order]
-    every = compiled(system, tuple(dict.fromkeys([*model.outputs, *names])), model.facts.time)
+    every = compiled(
+        system, tuple(dict.fromkeys([*model.outputs, *names])), tuple(model.facts.inputs), model.facts.time
+    )
     run = replace(problem, simulator=simulator.observing(every)).run_whole(points)
     values = run.results[:, 0].reshape(-1, every.code.observed)[:, [every.observed[name] for name in names]]
     for _, index in np.argwhere(np.isfinite(values).any(1, keepdims=True) & ~np.isfinite(values))[:1]:

@@ -30,7 +30,7 @@ def about_unknowns(
         subject = "cannot tell apart" if len(free) > 1 else "do not determine"
         yield (
             f"The data {subject} {enumerated(free)}: other values fit as well, so there is no standard error. Fix "
-            f"{'one of them' if len(free) > 1 else 'it'} with =, or measure more."
+            f"{'one of them' if len(free) > 1 else 'it'} at a known value, or measure more."
         )
     distance = np.minimum(*(np.abs(points - bound) for bound in problem.parameters.bounds))
     if bound := [name for name, place in rows.items() if distance[place] < AT_BOUND]:

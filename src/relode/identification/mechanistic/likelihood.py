@@ -33,7 +33,7 @@ class LeastSquares:
     def __init__(self, weights: np.ndarray, scales: Sequence[str]) -> None:
         self.weights, self.scales = weights, list(scales)
         self._is_log, self._is_root = (np.array(scales) == scale for scale in ("log", "root"))
-        self._is_plain = set(scales) == {"plain"}
+        self._is_plain, self.least_deviations = set(scales) == {"plain"}, np.zeros(len(scales))
 
     @classmethod
     def by_deviations(cls, cells: Cells, scales: Sequence[str]) -> "LeastSquares":
@@ -69,6 +69,10 @@ class LeastSquares:
             residuals, slopes = np.where(is_met, 0, residuals), np.where(is_met, 0, slopes)
         return Terms(residuals**2, residuals, (residuals * slopes)[:, None], (slopes**2)[:, None, None])
 
+    def surprises(self, cells: Cells, simulated: np.ndarray) -> np.ndarray:
+        """The size of each residual."""
+        return np.abs(self.terms(cells, simulated).residuals)
+
     def total_squares(self, cells: Cells) -> np.ndarray:
         """Each cell's loss under the best constant for its output."""
         values = self.scaled(cells.values, cells.outputs)[0]
@@ -87,6 +91,7 @@ class NoiseLines:
 
     def __init__(self, names: Sequence[str]) -> None:
         self.families = [FAMILIES[name] for name in names]
+        self.least_deviations = np.array([float(family.takes_counts) for family in self.families])
 
     def least_squares(self, cells: Cells) -> LeastSquares:
         """A stand-in that needs no estimate of the noise."""
@@ -109,6 +114,18 @@ class NoiseLines:
                 for part, values in zip(terms, found, strict=True):
                     part[censored] = values
         return terms
+
+    @np.errstate(all="ignore")
+    def surprises(self, cells: Cells, simulated: np.ndarray) -> np.ndarray:
+        """The size of each residual. For a count it is that of a normal one which is as rare, since counts are skewed."""
+        sizes = np.abs(self.terms(cells, simulated).residuals)
+        for output, family in enumerate(self.families):
+            if family.takes_counts:
+                own = (cells.outputs == output) & (cells.sides == 0)
+                counts, (means, arguments) = cells.values[own], simulated[own].T
+                sides = np.where(counts > means, 1, -1)
+                sizes[own] = (-family.probit(counts - sides / 2, sides, means, arguments)).clip(0, CERTAIN)
+        return sizes
 
     @np.errstate(all="ignore")
     def variances(self, observed: np.ndarray) -> np.ndarray:

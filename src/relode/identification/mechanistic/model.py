@@ -116,7 +116,7 @@ class EquationModel(FittedModel):
 
     @property
     def compiled(self) -> Compiled:
-        return compiled(self.system, tuple(self.outputs), self.facts.time)
+        return compiled(self.system, tuple(self.outputs), tuple(self.facts.inputs), self.facts.time)
 
     @property
     def unknowns(self) -> Parameters:
@@ -230,12 +230,13 @@ class EquationModel(FittedModel):
                 f"There is no training record '{label}'. They are: {', '.join(self.labels[:24])}."
             )
 
-    def read(self, table: Table, facts: Facts, notes: list[str]) -> list[Record]:
+    def read(self, table: Table, facts: Facts, notes: list[str], warn: Warn) -> list[Record]:
         system = self.system
         records = read_records(
             table, facts, notes, system.dose_columns, needs_outputs=False, defaults=facts.defaults
         )
-        notes += [f"Warning: {sentence}" for sentence in repeated_doses(system, records)]
+        for sentence in repeated_doses(system, records):
+            warn(sentence)
         return records
 
     def forecast(
@@ -252,7 +253,7 @@ class EquationModel(FittedModel):
             and (starts := self._resting_starts(record, index, warn)) is not None
         }
         anchored = [x if i in rests else self._anchored(x, known[i], warn) for i, x in enumerate(warm)]
-        problem, unknowns = self.problem(anchored), self.unknowns
+        problem, unknowns = self.problem(anchored, facts=self.facts_for(anchored, notes)), self.unknowns
         problem, fitted = self._fitted_to_warmups(problem, known, notes, warn)
         for number, starts in rests.items():
             values = np.pad(starts, (len(unknowns) - len(starts), 0))

@@ -23,6 +23,7 @@ BETTER_FIT = 0.05  # in variances of the noise: a smaller gain moves no estimate
 # Problems are solved side by side up to so many numbers in their matrices, and multiplications for one trial.
 AT_ONCE, WORK_AT_ONCE = 2**24, 2e8
 MOST_WORK, WORK_PER_RECORD = 4e10, 4e7  # about half a minute's, after which profiles are given up
+LINE_POINTS = 201  # at which a derived quantity is looked at, so that a kink is found to 1 % of its interval
 SIGNS = np.array([-1.0, 1.0])
 
 
@@ -110,13 +111,32 @@ class Profiles:
             quantile = float(quantiles.max() if len(quantiles) else uncertainty.quantiles.min(initial=0))
             error = widening * classical
             linear = Derived(value, error, value + SIGNS * quantile * error, quantile, is_regular)
-            if self._is_traced and is_read.any():
+            met = observed[:, position, 0]
+            if not is_read.any() and np.nanmin(met) < np.nanmax(met):  # flat here, as a comparison is
+                linear = linear._replace(ends=np.array([np.nanmin(met), np.nanmax(met)]), is_regular=False)
+            elif is_regular and classical > 0:
+                reach = quantile * widening * uncertainty.classical[0] @ gradient / classical
+                linear = self._along(position, linear, reach)
+            if self._is_traced and is_read.any() and np.isfinite(linear.ends).all():
                 limit = quantile * widening * uncertainty.variance[0] ** 0.5
-                linear = linear._replace(
-                    ends=self._trace_derived(position, linear, limit, observed[:, position, 0])
-                )
+                linear = linear._replace(ends=self._trace_derived(position, linear, limit, met))
             found[name] = linear
         return found
+
+    def _along(self, position: int, linear: Derived, reach: np.ndarray) -> Derived:
+        """With the ends that it takes within the `reach` of the estimates, to either side, as it may have a kink there.
+
+        Across a pole, where it changes its sign by falling or rising against its slopes, it takes any value.
+        """
+        line = (self.points[0] + np.linspace(-1, 1, LINE_POINTS)[:, None] * reach).clip(
+            *self.problem.parameters.bounds
+        )
+        observed = self.problem.at_the_start(line)[:, position]
+        values, slopes = observed[:, 0], observed[:, 1:] @ reach
+        changes = np.diff(values)
+        if ((values[1:] * values[:-1] < 0) & (changes * slopes[1:] < 0) & (changes * slopes[:-1] < 0)).any():
+            return linear._replace(ends=SIGNS * np.inf, is_regular=False)
+        return linear._replace(ends=np.array([np.nanmin(values), np.nanmax(values)]))
 
     def _has_time(self) -> bool:
         return self.problem.simulator.counts.work < self._last_work

@@ -52,7 +52,7 @@ class Setup:
             lines = "; ".join(implied.replace("`", "").splitlines())
             notes.append(f"Some cells are limits, which need a model of the noise. It is: {lines}")
             system = parse(f"{text}\n{implied}")
-        code = compiled(system, tuple(columns.outputs), columns.time)
+        code = compiled(system, tuple(columns.outputs), tuple(columns.inputs), columns.time)
         cells, self.guess = cells_of(train), first_guess(code, columns.outputs, train)
         _check_counts(code, cells.size, len(train))
 
@@ -106,6 +106,7 @@ class Setup:
             gap=float(np.median(gaps)) if is_even else None,
             limited=request.is_limited,
             outliers=request.data.outliers is not False,
+            finds_holds=request.data.hold is None,
             defaults={
                 x: float(np.median(y)) for x, y in zip(columns.inputs, inputs.T, strict=True) if x in of_noise
             },

@@ -41,7 +41,7 @@ def wild_cells(
     def matters(fitted: np.ndarray) -> np.ndarray:
         return ~(np.abs(stand_in.scaled(fitted, cells.outputs)[0] - readings) <= LEAST_SHARE * (high - low))
 
-    sizes = np.abs(linearised.terms.residuals)
+    sizes = problem.likelihood.surprises(cells, linearised.simulated[..., 0])
     scores = sizes / np.maximum(SUSPECT * MAD_TO_DEVIATION * _quantiles(sizes, groups, (0.5,))[0], 1e-300)
     of_others = (np.bincount(groups, sizes**2)[groups] - sizes**2) / np.maximum(
         np.bincount(groups)[groups] - 1, 1
@@ -91,12 +91,14 @@ def _are_wild(problem: Problem, points: np.ndarray, is_suspect: np.ndarray, grou
     matrices = summed(rest.linearised(points), np.diff(rest.edges), np.ones(len(points), bool)).matrices
     if problem.prior:
         matrices[0][np.diag_indices(problem.parameters.shared)] += problem.prior.precisions
-    sizes, jacobian = np.nan_to_num(np.abs(linearised.terms.residuals), nan=np.inf), linearised.jacobian()
-    leverages = Residuals(sizes, jacobian, cells.outputs, problem.edges).leverages(
+    sizes = np.nan_to_num(problem.likelihood.surprises(cells, linearised.simulated[..., 0]), nan=np.inf)
+    leverages = Residuals(sizes, linearised.jacobian(), cells.outputs, problem.edges).leverages(
         Inverse(matrices, problem.parameters.shared, COARSE).blocks()
     )
     freedoms = np.bincount(groups, np.where(is_suspect, 0, 1 - leverages))[groups]
     deviations = np.sqrt(np.bincount(groups, np.where(is_suspect, 0, sizes**2))[groups] / freedoms)
+    # Many zeros leave hardly any residual, which does not make the other counts surer than their noise line says.
+    deviations = np.maximum(deviations, problem.likelihood.least_deviations[cells.outputs])
     levels = np.abs(linearised.fitted) * np.sqrt(linearised.terms.informations[:, 0, 0])
     is_high = (
         ~is_suspect

@@ -1,6 +1,6 @@
 """Which column plays which part, and the columns that follow from others: a long table's, and tests of labels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -57,12 +57,24 @@ def equal_labels(labels: Sequence[str | None], wanted: str) -> np.ndarray:
     return np.array([np.nan if label is None else answers[label] for label in labels], float)
 
 
-def check_labels_occur(tables: Sequence[Table], names: Iterable[str]) -> None:
-    """A comparison with a label that no row has is most likely a slip of the pen."""
+def compared_labels(tables: Sequence[Table], names: Iterable[str]) -> dict[str, list[str]]:
+    """Those of each column that the `names` compare with a label. One that no row has is a slip of the pen."""
+    found = {}
     for column, label in filter(None, map(label_test, names)):
-        present = dict.fromkeys(found for table in tables for found in table.labels(column) if found)
-        if label_key(label) not in map(label_key, present):
-            raise InputError(f"No row has the label '{label}' in '{column}'. {suggest(label, present)}")
+        found[column] = list(dict.fromkeys(x for table in tables for x in table.labels(column) if x))
+        if label_key(label) not in map(label_key, found[column]):
+            raise InputError(f"No row has the label '{label}' in '{column}'. {suggest(label, found[column])}")
+    return found
+
+
+def about_new_labels(table: Table, known: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    for column, labels in known.items():
+        keys, present = set(map(label_key, labels)), table.labels(column) if table.has(column) else []
+        if new := [label for label in dict.fromkeys(present) if label and label_key(label) not in keys]:
+            yield (
+                f"Training had no '{new[0]}' in '{column}', so it equals none of the labels in the equations. "
+                + suggest(new[0], labels)
+            )
 
 
 def choose_columns(table: Table, candidates: Sequence[str], data: RecordOptions, notes: list[str]) -> Columns:

@@ -50,6 +50,24 @@ def likely_holds(records: Sequence[Record], column: int) -> list[str]:
     return [smooth, "zoh"] if by_two < SMOOTH * np.std(values - means[owners]) else ["zoh", smooth]
 
 
+def holds_for(
+    records: Sequence[Record], names: Sequence[str], found: Sequence[str], notes: list[str]
+) -> list[str]:
+    """The holds that training `found`, but for an input that now changes in steps, around which a spline would ring."""
+    holds = list(found)
+    for column, name in enumerate(names):
+        changes = np.diff(_samples(records, column)[1])
+        if (
+            holds[column] != "zoh"
+            and changes.any()
+            and not changes.all()
+            and likely_holds(records, column) == ["zoh"]
+        ):
+            holds[column] = "zoh"
+            notes.append(f"'{name}' changes in steps here, so it is held between rows, unlike in training.")
+    return holds
+
+
 def _samples(records: Sequence[Record], column: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The times, values and records of the cells that are filled, with one for each time."""
     times = np.concatenate([record.times for record in records])

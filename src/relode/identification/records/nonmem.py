@@ -8,6 +8,7 @@ from relode.data.files import Table
 from relode.equations.spelling import column_of
 from relode.errors import InputError
 from relode.identification.records.record import Columns
+from relode.identification.records.selection import names_in
 from relode.naming import setting
 
 # The keys of a record's events that say how a row's dose is given. No name in equations can hold a backtick.
@@ -17,15 +18,11 @@ DOSE_EVENT, OTHER_EVENT = 1, 2  # values of EVID. 0 is a measurement, and higher
 
 
 class Layout:
-    """The marks in one table. `read` are the names that the model or the condition reads itself."""
+    """The marks in one table. A condition on the rows chooses measurements, and has no say in the doses."""
 
-    def __init__(self, table: Table, columns: Columns, read: Collection[str]) -> None:
+    def __init__(self, table: Table, columns: Columns) -> None:
         self.table, self.columns = table, columns
-        named = [
-            *map(column_of, [*columns.inputs, *columns.events, *read]),
-            *columns.keys,
-            *(columns.long or ()),
-        ]
+        named = [*map(column_of, [*columns.inputs, *columns.events]), *columns.keys, *(columns.long or ())]
         self._read = {table.find(name) for name in named if table.has(name)}
         self.kinds = self._numbers("EVID", even_if_read=True)
         if self.kinds is not None:
@@ -70,7 +67,8 @@ class Layout:
         for name, key in DOSING.items():
             if (values := self._about_doses(name, is_dose)) is not None:
                 self._refuse(values < 0, name, "is negative", "Give the rate, duration or count itself.")
-                notes.append(f"The doses follow the column '{self.table.find(name)}', as in NONMEM's layout.")
+                how = "last for their column's amount over" if key == RATE else "follow"
+                notes.append(f"The doses {how} the column '{self.table.find(name)}'.")
                 cells = cells | {key: values}
         if REPEATS in cells:
             self._refuse(cells[REPEATS] % 1 != 0, "ADDL", "is no whole number", "Count the further doses.")
@@ -82,9 +80,12 @@ class Layout:
 
     def check_one_kind(self, is_measured: np.ndarray) -> None:
         """Of an output's rows. DVID or CMT may say that they are measurements of different things."""
+        chosen = {self.table.find(column_of(name)) for name in names_in(self.columns.where)}
         for name in ("DVID", "CMT"):
-            if self._varies(name, is_measured):
-                column = self.table.find(name)
+            if (
+                self._varies(name, is_measured)
+                and (column := self.table.find(name)) not in self._read | chosen
+            ):
                 raise InputError(
                     f"'{column}' differs between the measurements, so they are of different things. Choose one kind, "
                     f"as in {setting('data.where', f'{column} == 1')}, or name '{column}' and the column of values in "
@@ -110,9 +111,7 @@ class Layout:
                     )
 
     def _varies(self, name: str, rows: np.ndarray) -> bool:
-        if not self.table.has(name) or self.table.find(name) in self._read:
-            return False
-        return len(set(np.array(self.table.labels(name), object)[rows]) - {None}) > 1
+        return self.table.has(name) and len(set(np.array(self.table.labels(name), object)[rows]) - {None}) > 1
 
     def _about_doses(self, name: str, is_dose: np.ndarray) -> np.ndarray | None:
         """A column that differs from 0 in other rows too, such as a heart's "rate", is NONMEM's only in capitals."""

@@ -15,6 +15,7 @@ USUAL = 0.75  # the quantile of a record's local steps that counts as usual in a
 # Of the other readings' range. A smaller leap does no harm, and may be a sensor's last digit.
 LEAST_SHARE = 0.05
 EDGE_RANGES = 10  # at a record's end a leap may be a fast transient, unless it is this many times that range
+LIKE_FACTORS = 3  # the most by which noise changes the factor from one step of a decay to the next
 MOST_SHARE = 0.05  # more leaps than this are the signal's own
 
 
@@ -31,12 +32,21 @@ def wild(values: np.ndarray, inputs: np.ndarray) -> np.ndarray:
     for (run,) in ndimage.find_objects(ndimage.label(found)[0]):
         if run.start < REACH or run.stop > len(values) - REACH:
             is_end = run.start == 0 or run.stop == len(values)
-            found[run] &= (not is_end) | (leap[run] > EDGE_RANGES * span)
+            is_gross = (leap[run] > EDGE_RANGES * span) & (
+                not _decays(values[:: 1 if run.start == 0 else -1])
+            )
+            found[run] &= (not is_end) | is_gross
         before = (moved[max(edge - 3, 0) : edge] for edge in (run.start, run.stop))
         is_pulse = moved[max(run.start - 3, 0) : run.stop].sum(0) > 1
         if (is_pulse & np.logical_and(*(part.any(0) for part in before))).any():
             found[run] = False
     return found & (span > 0) & (found.mean() <= MOST_SHARE or found.sum() <= REACH)
+
+
+def _decays(values: np.ndarray) -> bool:
+    """Whether the first steps shrink by like factors, as those of an exponential do however fast it is."""
+    first, second, third = np.diff(values[:4])
+    return bool(first * second > 0 and second * third > 0 and first / second < LIKE_FACTORS * second / third)
 
 
 def without_outliers(

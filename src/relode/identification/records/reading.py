@@ -10,7 +10,7 @@ from relode.data.files import Table
 from relode.equations.spelling import column_of
 from relode.errors import InputError
 from relode.identification.records import clock, nonmem
-from relode.identification.records.columns import check_labels_occur, signal, widened
+from relode.identification.records.columns import compared_labels, signal, widened
 from relode.identification.records.record import Columns, Record
 from relode.identification.records.selection import names_in, selected
 from relode.naming import setting
@@ -29,9 +29,9 @@ def read_series(
     named = [(source, *widened(table, long)) for source, table in tables]
     candidates = list(dict.fromkeys(name for *_, names in named for name in names)) if long else named[0][2]
     columns, doses = choose(_with_outputs(named[0][1], candidates), candidates)
-    check_labels_occur(
-        [table for _, table, _ in named], [*columns.inputs, *columns.events, *names_in(columns.where)]
-    )
+    every = [table for _, table, _ in named]
+    compared_labels(every, names_in(columns.where))
+    columns = replace(columns, labels=compared_labels(every, [*columns.inputs, *columns.events]))
     records, sources = [], []
     for number, (source, table, _) in enumerate(named):
         for record in read_records(table, columns, notes, doses=doses, needs_outputs=not long):
@@ -67,7 +67,7 @@ def read_records(
 
     `doses` are among the events. `defaults` are values for inputs that the table may lack.
     """
-    layout = nonmem.Layout(table, columns, read=names_in(columns.where))
+    layout = nonmem.Layout(table, columns)
     events = layout.events({name: signal(table, name) for name in columns.events}, doses, notes)
     is_dose = nonmem.dose_rows(events, doses, len(table))
     outputs, sides, is_selective = _measurements(table, columns, layout, is_dose, needs_outputs, notes)
@@ -206,6 +206,10 @@ def _groups(table: Table, group: Sequence[str], usable: np.ndarray) -> list[tupl
                 f"'{group[keys[row].index(None)]}' is empty in {table.where(row)}. Name the record in every row."
             )
         members.setdefault(keys[row], []).append(row)
+    if same := [label for label, count in Counter(map("/".join, members)).items() if count > 1]:
+        raise InputError(
+            f"Two records would both be called '{same[0]}'. Replace the / in the cells of {', '.join(group)}."
+        )
     return [
         (", ".join(map(" ".join, zip(group, key, strict=True))), "/".join(key), np.array(own_rows))
         for key, own_rows in members.items()

@@ -13,6 +13,7 @@ class Columns:
 
     `inputs` run on between the rows, and `events`, such as doses, count in their own row alone. `where` is the
     condition for a row's outputs to be measurements. `long` are a long table's columns of labels and of values.
+    `labels` are those that training saw in each column that equations compare with one.
     """
 
     outputs: list[str]
@@ -25,6 +26,7 @@ class Columns:
     events: list[str] = field(default_factory=list)
     where: str | None = None
     long: list[str] | None = None
+    labels: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def keys(self) -> list[str]:

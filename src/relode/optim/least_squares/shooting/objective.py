@@ -201,10 +201,6 @@ class LocalModel:
                 change += bend
         return self.objective.starts.new_tensor(change), predicted
 
-    def information(self) -> np.ndarray:
-        """JᵀJ for the weights, with the states free. The noise's variance times its inverse is their covariance."""
-        return self.system.factorise(np.zeros_like(self.units)).complement
-
     @on_one_thread
     def reduced(self) -> tuple[np.ndarray, np.ndarray, float]:
         """JᵀJ, Jᵀr and rᵀr for the weights, with the states at their best for any weights."""
