@@ -1,6 +1,6 @@
 """Fit each system of the corpus with the defaults, simulate its second record, and print Markdown tables.
 
-The second record is simulated freely after 20 rows, and scored against the truth without noise; chaos in stretches of
+The second record is simulated freely after its warm-up, and scored against the truth without noise; chaos in stretches of
 one Lyapunov time. The band's coverage is that of the noisy readings. The held-out half is for a final score alone.
 """
 
@@ -16,25 +16,24 @@ from tabulate import tabulate
 
 import relode
 
-WARMUP = 20
 GOOD = 0.2  # of a constant's error
 
 
 def stretches(system: System, second: pd.DataFrame) -> list[pd.DataFrame]:
     if system.lyapunov_time is None:
         return [second]
-    rows = WARMUP + round(system.lyapunov_time / system.dt)
+    rows = system.warmup + round(system.lyapunov_time / system.dt)
     return [second[first : first + rows] for first in range(0, len(second) - rows, rows)][:10]
 
 
 def simulated(model, system: System, piece: pd.DataFrame) -> np.ndarray:
     """The outputs and their deviations after the warm-up. A simulation that is refused is infinitely wrong."""
     try:
-        simulation = model.simulate(piece.t, piece[system.outputs][:WARMUP], piece[system.inputs])
+        simulation = model.simulate(piece.t, piece[system.outputs][: system.warmup], piece[system.inputs])
     except relode.SolveError:
         warnings.warn("The simulation runs away.", stacklevel=1)
-        return np.full((2, len(piece) - WARMUP, len(system.seen)), np.inf)
-    return np.array([simulation.outputs, simulation.std])[:, WARMUP:]
+        return np.full((2, len(piece) - system.warmup, len(system.seen)), np.inf)
+    return np.array([simulation.outputs, simulation.std])[:, system.warmup :]
 
 
 def is_true(verdict: str, constant: float, linear: float) -> bool:
@@ -56,7 +55,7 @@ def score(system: System, **keywords) -> dict:
     fit, began = partial(relode.fit, first, progress=False, **columns), time.perf_counter()
     result = fit(**keywords)
     seconds, true = time.perf_counter() - began, [f"true_{name}" for name in system.outputs]
-    later = pd.concat(piece[WARMUP:] for piece in pieces)
+    later = pd.concat(piece[system.warmup :] for piece in pieces)
 
     def error(outputs: np.ndarray) -> float:
         return float(np.mean(((outputs - later[true].to_numpy()) / first[true].std().to_numpy()) ** 2)) ** 0.5

@@ -16,7 +16,8 @@ class System:
 
     Each input is `drive` within its pair of `spans`, with features that last about `pace` rows. With `gains`
     (P, I, D) it is instead the set point of a controller of the first output. The second record's inputs are
-    `stretch` times as wide. The states `seen` are measured, with `noise` in units of their deviation in the first.
+    `stretch` times as wide. The states `seen` are measured, or else sensor(*x, *u), with `noise` in units of their
+    deviation in the first. A step test's first record has one step up and perhaps one down, and its second has many.
     """
 
     name: str
@@ -36,6 +37,8 @@ class System:
     missing: float = 0.0  # the share of readings that are lost
     jitter: float = 0.0  # of the times, as a share of dt
     glitches: int = 0  # wild readings in the training record
+    sensor: Callable | None = None
+    warmup: int = 20  # rows of the second record
     is_linear: bool = False
     lyapunov_time: float | None = None
 
@@ -54,6 +57,8 @@ def signal(kind: str, rows: int, pace: int, rng: np.random.Generator) -> np.ndar
     if kind in ("steps", "binary"):
         levels = rng.uniform(-1, 1, rows) if kind == "steps" else (-1.0) ** index
         return levels.repeat(rng.integers(pace // 2 + 1, 3 * pace // 2 + 2, rows))[:rows]
+    if kind in ("step", "step and back"):
+        return np.where((index >= rows // 10) & ((index < 0.6 * rows) | (kind == "step")), 1.0, -1.0)
     if kind == "pulses":
         return np.where((index + rng.integers(pace)) % pace < 2, rng.uniform(0, 1, rows), -1)
     if kind == "chirp":
@@ -75,10 +80,9 @@ def record(system: System, is_second: bool) -> pd.DataFrame:
     rows, stretch = system.rows, system.stretch if is_second else 1.0
     times = system.dt * (np.arange(rows) + system.jitter * rng.uniform(-1, 1, rows))
     inputs = np.zeros((rows, len(system.spans)))
+    drive = "steps" if is_second and system.drive.startswith("step") else system.drive
     for column, (low, high) in enumerate(system.spans):
-        inputs[:, column] = (
-            high + low + stretch * (high - low) * signal(system.drive, rows, system.pace, rng)
-        ) / 2
+        inputs[:, column] = (high + low + stretch * (high - low) * signal(drive, rows, system.pace, rng)) / 2
     states, total, before = [np.array(system.starts[is_second], float)], 0.0, None
     for row in range(rows):
         if system.gains:
@@ -93,6 +97,8 @@ def record(system: System, is_second: bool) -> pd.DataFrame:
             )
             states.append(path[-1])
     truth = np.array(states)[:, system.seen]
+    if system.sensor:
+        truth = np.array([[system.sensor(*x, *u)] for x, u in zip(states, inputs, strict=True)])
     size = record(system, False).filter(like="true_").std(ddof=0).to_numpy() if is_second else truth.std(0)
     readings = np.minimum(truth + system.noise * size * rng.normal(size=truth.shape), system.ceiling)
     readings[1:][rng.random(readings[1:].shape) < system.missing] = np.nan

@@ -2,6 +2,7 @@
 
 import numpy as np
 from numpy import cos, exp, sin, tanh
+from scipy.signal import cheby1
 
 from corpus.records import System as S
 
@@ -27,6 +28,34 @@ def overflowing_tanks(upper, lower, pump):
     rise = pump - 0.5 * root(upper)
     spill = max(rise, 0) * (1 + tanh(20 * (upper - 4))) / 2
     return [rise - spill, 0.5 * root(upper) + 0.4 * spill - 0.45 * root(lower)]
+
+
+def masses(count, damping, cubic=0.0):
+    """A chain of them between two walls, pushed at the last. The states are the positions, and then the speeds."""
+
+    def slope(*values):
+        x, v = np.array(values[:count]), np.array(values[count:-1])
+        stretch = np.diff(x, prepend=0, append=0)
+        return [*v, *(np.diff(stretch + cubic * stretch**3) - damping * v + values[-1] * np.eye(count)[-1])]
+
+    return slope
+
+
+def low_pass(order, ripple, bend=lambda z: z, after=None):
+    """A Chebyshev filter, whose output is its first state. With `after`, that is bent and goes through a second one."""
+
+    def chain(denominator, x, u):
+        return [*x[1:], denominator[-1] * u - np.dot(denominator[:0:-1], x)]
+
+    first = cheby1(order, ripple, 1, analog=True)[1]
+    if after is None:
+        return lambda *x: chain(first, x[:-1], bend(x[-1]))
+    second = cheby1(after, ripple, 1.3, analog=True)[1]
+    return lambda *x: [*chain(second, x[:after], bend(x[after])), *chain(first, x[after:-1], x[-1])]
+
+
+def starts(order, size=0.3):
+    return (0,) * order, (size,) + (0,) * (order - 1)
 
 
 # fmt: off
@@ -107,6 +136,38 @@ PAIRS = [
     # Far from the training record
     (S("spring pushed harder", lambda x, v, u: [v, u - 0.4 * v - x - x**3], ((0, 0), (0, 0)), 0.25, 500, 0.03, spans=UNIT, pace=14, stretch=2.5),
      S("tank filled higher", lambda h, u: [max(u, 0) - 0.4 * root(h)], ((1,), (1,)), 1, 400, 0.03, spans=((0.3, 0.6),), pace=25, stretch=3)),
+    # Outputs that follow an input at once
+    (S("cell with a resistance", lambda a, b, u: [(u - a) / 8, (u - b) / 60], starts(2), 1, 600, 0.02, spans=UNIT, pace=12, sensor=lambda a, b, u: 3.7 + 0.02 * u + 0.015 * a + 0.03 * b, is_linear=True),
+     S("accelerometer", lambda x, v, u: [v, u - 0.3 * v - x], starts(2), 0.3, 500, 0.03, spans=UNIT, pace=9, sensor=lambda x, v, u: u - 0.3 * v - x, is_linear=True)),
+    (S("flow through a valve", lambda h, u, w: [u - w * root(h)], ((1,), (2,)), 0.5, 700, 0.02, spans=((0.2, 0.8), (0.2, 0.8)), pace=20, sensor=lambda h, u, w: w * root(h)),
+     S("outlet of a hot pipe", lambda w, u: [0.1 * (100 - w) - 0.2 * u * (1 - exp(-1 / u)) * (w - 20)], ((60,), (70,)), 1, 800, 0.03, spans=((0.2, 2),), pace=10, sensor=lambda w, u: w - (w - 20) * exp(-1 / u))),
+    # Wiener systems: a linear one and a bent sensor
+    (S("rectified speed", lambda x, v, u: [v, 0.5 * (u - x) - 0.35 * v], starts(2), 0.6, 900, 0.03, spans=((-1, 1.6),), pace=8, sensor=lambda x, v, u: abs(x)),
+     S("power in a filter", low_pass(3, 1), starts(3), 0.7, 900, 0.02, drive="noise", spans=((-1.5, 2.5),), pace=10, sensor=lambda x, *_: x * x)),
+    (S("electrode", lambda a, b, u: [(b - a) / 2, (u - b) / 5], starts(2), 0.5, 800, 0.02, spans=UNIT, pace=20, sensor=lambda a, b, u: 7 + np.arcsinh(12 * a)),
+     S("thermistor", lambda a, b, u: [(b - a) / 3, (u - b) / 10], starts(2), 1, 600, 0.02, spans=UNIT, pace=22, sensor=lambda a, b, u: exp(-2.5 * a))),
+    # Hammerstein systems: a bent input and a linear system; and a bend between two
+    (S("valve and resonance", low_pass(2, 3, lambda u: 30 ** (u - 1)), starts(2), 0.6, 800, 0.02, spans=((0, 1),), pace=9),
+     S("amplifier that clips", low_pass(3, 1, lambda u: np.clip(u, -0.4, 0.6)), starts(3), 0.6, 900, 0.02, spans=UNIT, pace=6)),
+    (S("diode between filters", low_pass(2, 2, lambda z: min(z, 0.1 + 0.3 * z), after=2), starts(4), 0.6, 3000, 0.005, drive="noise", spans=((-2, 2),), pace=4),
+     S("limiter between filters", low_pass(3, 1, lambda z: tanh(2 * z), after=2), starts(5), 0.6, 3000, 0.005, drive="noise", spans=((-3, 3),), pace=4)),
+    # Orders five to eight
+    (S("filter of order five", low_pass(5, 2), starts(5), 0.7, 1000, 0.02, drive="noise", spans=UNIT, pace=3, is_linear=True),
+     S("three masses", masses(3, 0.15), starts(6), 0.5, 1000, 0.02, drive="noise", spans=UNIT, pace=3, is_linear=True)),
+    (S("four masses", masses(4, 0.12), starts(8), 0.5, 2000, 0.01, drive="noise", spans=UNIT, pace=3, is_linear=True),
+     S("filter of order seven", low_pass(7, 2), starts(7), 0.8, 2000, 0.01, drive="noise", spans=UNIT, pace=3, is_linear=True)),
+    (S("three stiffening masses", masses(3, 0.25, cubic=0.3), starts(6), 0.4, 3000, 0.01, drive="noise", spans=((-3, 3),), pace=4),
+     S("clipped filter of order six", low_pass(6, 1, lambda u: tanh(2 * u)), starts(6), 0.8, 2500, 0.01, spans=UNIT, pace=4)),
+    # Single step tests
+    (S("step of an oven", lambda a, b, u: [(b - a) / 20, (20 + 2 * u - b) / 90], ((80, 80), (100, 100)), 2, 300, 0.02, drive="step", spans=((30, 60),), pace=50, delay=5, is_linear=True),
+     S("step of a servo", lambda x, v, u: [v, 4 * (u - x) - 1.2 * v], ((1, 0), (1.5, 0)), 0.05, 200, 0.03, drive="step", spans=((1, 2),), pace=40, is_linear=True)),
+    (S("bump of a column", lambda a, b, c, u: [(b - a) / 12, (c - b) / 5, (u - c) / 3], ((0, 0, 0), (0.5, 0.5, 0.5)), 0.6, 300, 0.03, drive="step and back", spans=((0, 1),), pace=45, is_linear=True),
+     S("bump of a boiler", lambda a, b, u: [(u - a) / 15, (u - b) / 3], ((2, 2), (3, 3)), 0.7, 250, 0.02, drive="step and back", spans=((2, 4),), pace=40, sensor=lambda a, b, u: 2 * a - b, is_linear=True)),
+    # Warm-ups that are short beside the system's motion
+    (S("stage sampled fast", lambda x, v, u: [v, (u - 20 * v - 2 * tanh(v / 0.003) + 0.3) / 9], ((0, 0), (0.05, 0)), 0.001, 12000, 2e-4, drive="ramps", spans=((-0.15, 0.15),), pace=900, gains=(4000, 0, 300)),
+     S("slow wall, sampled fast", lambda a, w, u: [(w - a) / 100 + u * abs(u) / 60, (a - w) / 500 - w / 900], ((0, 0), (2, 1.5)), 1, 6000, 0.01, spans=((0, 1.5),), pace=250)),
+    (S("spring from three rows", lambda x, v, u: [v, u - 0.2 * v - x - 0.5 * x**3], starts(2, 1), 0.1, 1000, 0.03, spans=UNIT, pace=35, warmup=3),
+     S("tanks from two rows", lambda a, b, u: [u - 0.3 * root(a), 0.3 * root(a) - 0.25 * root(b)], ((2, 3), (4, 2)), 1, 800, 0.02, seen=(1,), spans=((0.1, 0.8),), pace=45, warmup=2)),
 ]
 # fmt: on
 
