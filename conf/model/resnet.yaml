@@ -11,3 +11,4 @@ model:
   latent: null
   ensemble: null
   neural_term: null
+  effort: null

@@ -12,6 +12,7 @@ POINTS = 10_000_000
 TRAINING_STEPS = 100_000_000
 BATCHES = 1_000_000  # in a loader that does not tell its length
 MEMBERS = 100
+EFFORT = 1000  # times the usual work of a fit without equations: about a day
 LATENT = 32
 DENSITY_COLUMNS = 256
 PLAN_VALUES = 1024  # nodes × controls: each candidate plan keeps a square matrix of that side

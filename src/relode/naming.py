@@ -21,13 +21,15 @@ def for_caller(*, command: str, python: str) -> str:
     return python if _is_called_from_python.get() else command
 
 
-def setting(key: str, value: bool | str | list[str] | None = None) -> str:
+def setting(key: str, value: int | str | list[str] | None = None) -> str:
     """As in data.hold=cubic, or hold="cubic". A value in capitals stands for the user's own, and gets no quotes."""
     keyword = key.rpartition(".")[2]
     if value is None:
         return for_caller(command=key, python=keyword)
     if isinstance(value, bool):
         return for_caller(command=f"{key}={str(value).lower()}", python=f"{keyword}={value}")
+    if isinstance(value, int):
+        return for_caller(command=f"{key}={value}", python=f"{keyword}={value}")
     if isinstance(value, list):
         quoted = ", ".join(f'"{name}"' for name in value)
         return for_caller(command=f"'{key}=[{','.join(value)}]'", python=f"{keyword}=[{quoted}]")

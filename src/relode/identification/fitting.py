@@ -60,6 +60,7 @@ def fit(
     hidden: Sequence[int] | int | None = None,
     activation: str | None = None,
     neural_term: bool | None = None,
+    effort: float | None = None,
     seed: int = 0,
     solver: FixedStep | Adaptive | None = None,
     max_time: float | None = None,
@@ -83,8 +84,8 @@ def fit(
         where: The rows whose outputs are measurements, as in 'MDV == 0 and site == "liver"'.
         long: The two columns of a long table: that which names the output, and that of its values.
         timezone: That of dates without a UTC offset, such as "Europe/Berlin".
-        hold: How all inputs, or each, run between rows: "zoh", "linear" or "cubic". With `equations` or `field` it
-            follows the column, and otherwise it is "zoh".
+        hold: How all inputs, or each, run between rows: "zoh", "linear" or "cubic". By default the
+            column and the fit decide.
         test_fraction: The share of the data that is held out: 0.2, or with `equations` none.
         residuals: The errors that are squared: "scaled" (the default), "raw" or "log".
         saturation: False fits an output that rests at its extreme as it is.
@@ -96,6 +97,7 @@ def fit(
         hidden: The widths of the network's hidden layers.
         activation: "softplus" (the default), "tanh", "relu" or "sin".
         neural_term: Whether to add a network to `field`.
+        effort: How many times the usual work a fit without equations may take.
         seed: Of the networks' first weights.
         solver: By default rk4 with steps that suit the data, or for `equations` an adaptive method. Its
             `max_step` is in the data's time unit.
@@ -126,6 +128,7 @@ def fit(
         ensemble=ensemble,
         decay=decay,
         neural_term=neural_term,
+        effort=effort,
         seed=seed,
         max_time=max_time,
     )

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from relode.data.files import Table
 from relode.errors import AccuracyWarning
+from relode.identification.dead_time import behind_pade, with_delay_lines
 from relode.identification.doubts import Warn
 from relode.identification.facts import Facts, checked_record
 from relode.identification.records.holds import holds_for
@@ -109,6 +110,10 @@ class FittedModel(Model):
 
     def step(self) -> Step:
         """For action=export."""
+        return with_delay_lines(self.undelayed_step(), self.facts.inputs, self.delays)
+
+    def undelayed_step(self) -> Step:
+        """That for the inputs as they act."""
         raise NotImplementedError
 
     def steady_state(self, u: Any = None) -> SteadyState:
@@ -153,6 +158,10 @@ class FittedModel(Model):
         """The outputs of `simulate`, as a tensor without a gradient."""
         return next(self.parameters()).new_tensor(self.simulate(times, outputs, inputs).outputs)
 
-    def warn_of_delays(self, warn: Warn) -> None:
-        if self.delays:
-            warn(f"A StateSpace has no dead time, so these delays are left out: {self.delays}.")
+    def with_dead_times(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> Any:
+        """The `StateSpace` of these matrices, behind Padé's approximation of each input's dead time."""
+        from scipy.signal import StateSpace
+
+        for name, delay in self.delays.items():
+            a, b, c, d = behind_pade(a, b, c, d, self.facts.inputs.index(name), delay, self.facts.gap)
+        return StateSpace(a, b, c, d)

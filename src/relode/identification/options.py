@@ -53,3 +53,4 @@ class EnsembleOptions(Options):
     latent: Annotated[Whole, Field(ge=0, le=limits.LATENT)] | None = None
     ensemble: Annotated[Whole, Field(ge=1, le=limits.MEMBERS)] | None = None
     neural_term: bool | None = None
+    effort: Annotated[Positive, Field(le=limits.EFFORT)] | None = None

@@ -46,13 +46,9 @@ class Step(nn.Module):
         return np.linspace(0.01, 0.99, count)[:, None] * self.longest
 
 
-def about_inputs(delays: dict[str, float], holds: list[str]) -> list[str]:
-    notes = [f"Give each input as it was its dead time earlier: {delays}."] if delays else []
-    if set(holds) - {"zoh"}:
-        notes.append(
-            "The step holds the inputs, while the fit interpolated some. Give their means over the step."
-        )
-    return notes
+def about_holds(holds: list[str]) -> list[str]:
+    note = "The step holds the inputs, while the fit interpolated some. Give their means over the step."
+    return [note] if set(holds) - {"zoh"} else []
 
 
 def runge_kutta_step(

@@ -273,7 +273,7 @@ def _check_resnet(settings: Settings) -> None:
     if data not in (*PICTURES, "custom") and field == "conv":
         raise InputError(f"field=conv is for data=shapes or images. data={data} takes field=layer or mlp.")
     if data != "series":
-        unused = _within(settings, "model", "latent", "ensemble", "neural_term")
+        unused = _within(settings, "model", "latent", "ensemble", "neural_term", "effort")
         _refuse(unused, f"data={data}", "It is for data=series.")
     else:
         timeless = {

@@ -79,9 +79,7 @@ def start_errors(
     copies = Tracks([track[:longest] for track in tracks for _ in range(count)], starts)
     nudged = starts[:, None] + NUDGE * starts.new_tensor(np.eye(count, width, -1))
     try:
-        outputs = as_array(member.simulate(copies, nudged.flatten(0, 1), integrator))[
-            :, : copies.outputs.shape[1]
-        ]
+        outputs = member.along(member.simulate(copies, nudged.flatten(0, 1), integrator), copies)
     except SolveError:
         return [np.zeros(track.outputs.shape) for track in tracks]
     root, found = as_array(member.root)[:, :width], []

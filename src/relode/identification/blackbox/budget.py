@@ -5,8 +5,10 @@ from relode.optim.least_squares.shooting import Tracks
 # About the seconds that one core takes: for a step of Gauss-Newton however small, for each product of two entries
 # of its Jacobian, and for each entry and state.
 STEP, PRODUCT, ENTRY = 2e-3, 3e-11, 6e-9
-# No candidate is begun that would end past SEARCH, and the members are as many as fit into MEMBERS.
+# The search's usual work, and that within which the members must fit.
 SEARCH, MEMBERS = 10.0, 8.0
+# Records of more cells than the first can determine more, and get more work, up to so many times the usual.
+FEW_CELLS, MOST_GROWTH = 1000, 3
 
 
 class OutOfTimeError(Exception):
@@ -18,14 +20,22 @@ def step_cost(tracks: Tracks, weights: int, width: int) -> float:
 
 
 class Budget:
-    """`expected` is about the most that will be spent in all."""
+    """`expected` is about the most that will be spent in all.
 
-    def __init__(self) -> None:
-        self.spent, self.expected = 0.0, SEARCH + MEMBERS
+    The `effort` only moves the end of the search, so that a longer search begins with all of a shorter one.
+    """
 
-    def allows(self, share: float = 1.0, more: float = 0.0) -> bool:
-        """Whether less than this share of the search's work is spent, even after `more`."""
-        return self.spent + more < share * SEARCH
+    def __init__(self, effort: float = 1.0, cells: int = 0) -> None:
+        self.effort, self.usual = effort, SEARCH * min(max(cells / FEW_CELLS, 1), MOST_GROWTH)
+        self.spent, self.expected = 0.0, effort * (self.usual + MEMBERS)
+
+    def allows(self, share: float = 1.0) -> bool:
+        """Whether less than this share of the usual work is spent."""
+        return self.spent < share * self.usual
+
+    @property
+    def is_spent(self) -> bool:
+        return not self.allows(self.effort)
 
     @property
     def done(self) -> float:

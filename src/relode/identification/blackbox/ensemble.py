@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from relode.identification.blackbox.member import Forecasts, Member
 from relode.identification.blackbox.units import Units
 from relode.identification.doubts import DISAGREEMENT, RANGE_MARGIN, Warn
 from relode.identification.linear_algebra import MAD_TO_DEVIATION
-from relode.identification.rest import Rest, check_autonomous, no_rest, rests
+from relode.identification.rest import check_autonomous, no_rest, rests
 from relode.naming import more_steps
 from relode.ode.integrator import Integrator
 from relode.optim.least_squares.shooting import Tracks
@@ -29,6 +30,12 @@ from relode.optim.least_squares.shooting.windows import as_array
 RUNAWAY = 1e3
 # The error, in deviations, that is added for each training range by which a state or an input is outside it.
 AWAY = {"network": 0.5, "terms": 0.15, "linear": 0.05, "module": 0.05}
+
+
+class MemberRest(NamedTuple):
+    state: np.ndarray
+    is_stable: bool
+    outputs: np.ndarray
 
 
 @dataclass
@@ -101,7 +108,7 @@ class Ensemble:
         for member in members:
             try:
                 own = states(member)
-                results.append(as_array(own[:, : self.units.measured]))
+                results.append(member.along(own, tracks))
                 excesses.append(member.excess(own))
             except SolveError as error:
                 failure = error.reason, error.time
@@ -136,14 +143,14 @@ class Ensemble:
         away = AWAY[self.form] * np.concatenate([*map(faded, *parts)])[:, None]
         return np.sqrt(variances + paths.start**2 + away**2 + more_noise)
 
-    def rests(self, inputs: np.ndarray, warn: Warn) -> dict[Member, Rest]:
+    def rests(self, inputs: np.ndarray, warn: Warn) -> dict[Member, MemberRest]:
         """Each member's rest. Where there are several, all take the one that the first member takes."""
-        found, measured = dict[Member, Rest](), self.units.measured
+        found = dict[Member, MemberRest]()
         check_autonomous((first := self.members[0]).field, first.points, first.width)
         for member in self.members:
-            if own := rests(member.field, member.points, inputs, self.form != "module"):
-                chosen = next(iter(found.values()), own[0]).state[:measured]
-                found[member] = min(own, key=lambda rest: float(np.abs(rest.state[:measured] - chosen).max()))
+            if own := self._rests_of(member, inputs):
+                chosen = next(iter(found.values()), own[0]).outputs
+                found[member] = min(own, key=lambda rest: float(np.abs(rest.outputs - chosen).max()))
             elif self.is_bootstrap and not found:
                 break
         if 2 * len(found) <= len(self.members):
@@ -151,15 +158,15 @@ class Ensemble:
                 inputs * np.take(self.units.input_scales, self.units.acting)
                 + np.take(self.units.input_centres, self.units.acting)
             )
-        outputs = np.array([rest.state[:measured] for rest in found.values()])
+        outputs = np.array([rest.outputs for rest in found.values()])
         if MAD_TO_DEVIATION * np.median(np.abs(outputs - self.centre(outputs)), 0).max() > DISAGREEMENT:
             warn("The members disagree about the rest, so the data do not decide where it is.")
         self.check_near(member := self.central(found), found[member].state, inputs, warn)
         return found
 
-    def central(self, found: Mapping[Member, Rest]) -> Member:
+    def central(self, found: Mapping[Member, MemberRest]) -> Member:
         """The member whose rest is nearest to that of all."""
-        outputs = np.array([rest.state[: self.units.measured] for rest in found.values()])
+        outputs = np.array([rest.outputs for rest in found.values()])
         return list(found)[np.abs(outputs - self.centre(outputs)).sum(1).argmin()]
 
     def check_near(self, member: Member, state: np.ndarray, inputs: np.ndarray, warn: Warn) -> None:
@@ -168,6 +175,16 @@ class Ensemble:
             and member.excess(member.centre.new_tensor(np.append(state, inputs))[None]) > self.margin
         ):
             warn("This state or these inputs lie outside what training saw, so the model is untested there.")
+
+    @torch.no_grad()
+    def _rests_of(self, member: Member, inputs: np.ndarray) -> list[MemberRest]:
+        new = member.centre.new_tensor
+        return [
+            MemberRest(
+                *rest, outputs=as_array(member.outputs(new(rest.state), new(inputs), self.units.measured))
+            )
+            for rest in rests(member.field, member.points, inputs, self.form != "module")
+        ]
 
     def _divergence(self, reason: str, time: float) -> SolveError:
         time = time * self.units.time + self.units.origin

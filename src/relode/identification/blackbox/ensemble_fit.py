@@ -1,5 +1,6 @@
 """Trains the members of what the search has chosen, and puts them together as a model with its band."""
 
+from collections.abc import Generator
 from dataclasses import replace
 
 import numpy as np
@@ -8,34 +9,39 @@ from torch import Tensor, nn
 from relode.errors import SolveError
 from relode.identification.blackbox import budget
 from relode.identification.blackbox.band import error_growth
+from relode.identification.blackbox.candidates import Choice
 from relode.identification.blackbox.folds import draw_sample
-from relode.identification.blackbox.linear import misfit
 from relode.identification.blackbox.member import Member
 from relode.identification.blackbox.member_fit import EFFORTS, MemberFit
 from relode.identification.blackbox.model import SeriesModel
 from relode.identification.blackbox.preparation import Preparation
-from relode.identification.blackbox.search import Search
 from relode.identification.blackbox.validation import WORST
 from relode.identification.linear_algebra import jacobians
 from relode.optim.least_squares.shooting import Tracks
-from relode.optim.stages.stage import Stages
+from relode.optim.stages.stage import Outcome, Stage, Stages
 
 # Networks: an odd number, so that the median is one of them. A bootstrap needs only a rough spread.
 FEW_MEMBERS, MANY_MEMBERS, BOOTSTRAP_MEMBERS = 3, 11, 7
 # A member's last stage takes at least so many steps, and as many rows as its work then allows.
 LAST_STEPS, LAST_WORK = 8, 1.6
 # A member is dropped if its squared error is this many times that of a typical one: three times the error.
+MISSED = 3  # times the squared error of the folds' fits
 FAR_WORSE, TYPICAL_QUANTILE = 9, 0.4
 
 
 class EnsembleFit:
     """`fits` are the finished members. If the fit `is_quick`, it has as many as its budget allows, or else `count`."""
 
-    def __init__(self, search: Search, data: Preparation, count: int, is_quick: bool, seed: int) -> None:
-        self.search, self.data, self.spec, self.choice = search, data, search.spec, search.best
+    def __init__(self, choice: Choice, data: Preparation, count: int, is_quick: bool, seed: int) -> None:
+        self.search = search = choice.source
+        self.data, self.spec, self.choice = data, search.spec, choice
         self.count, self.is_quick, self.seed, self.fits = count, is_quick, seed, list[MemberFit]()
-        self.size = self.spec.final(self.choice.size) if is_quick else self.choice.size
-        self.is_bootstrap, self.is_sampled = not self.size.units, len(search.tracks) < len(data.tracks)
+        work = choice.work / len(search.folds)
+        self.starts_afresh = choice.size.is_network and not (
+            is_quick and FEW_MEMBERS * work > GO * budget.MEMBERS
+        )
+        self.size = self.spec.final(choice.size) if is_quick and self.starts_afresh else choice.size
+        self.is_bootstrap, self.is_sampled = not choice.size.is_network, len(search.tracks) < len(data.tracks)
         level = self.choice.levels[-1]
         self.last_level = level._replace(
             length=min(level.length * search.sample.stride, self.spec.longest_window)
@@ -49,14 +55,11 @@ class EnsembleFit:
         while (number := len(self.fits)) < self.count:
             before = search.budget.spent
             name = f"member {number + 1} of {self.count}" if self.count > 1 else "fitting"
-            if number and self.is_bootstrap:
+            if number and not self.starts_afresh and (self.is_bootstrap or number >= len(search.folds)):
                 fit = self.fits[0].redrawn(name, np.random.default_rng([self.seed, number]))
                 yield from self._finish(fit)
             else:
-                fit = self._begin(name) if number else self.first
-                fit.name = name
-                for level in self.choice.levels:
-                    yield from fit.train(level, search.options)
+                fit = yield from self._fit_to_sample(name, number)
                 fit.member.learn_prior(fit.states, fit.tracks, fit.variance, search.sample.whole)
                 if self.is_sampled:
                     fit.states = fit.member.estimate(
@@ -131,6 +134,24 @@ class EnsembleFit:
         whole, search = self.choice.whole, self.search
         return whole.moved(name, search.tracks) if whole else search.begin(name, self.size, search.tracks)
 
+    def _fit_to_sample(self, name: str, number: int) -> Generator[Stage, Outcome, MemberFit]:
+        """A network goes on from a fold's if a new one would take too long, or misses what the validation found."""
+        search, choice = self.search, self.choice
+        if self.starts_afresh or self.is_bootstrap:
+            fit = self._begin(name) if number else self.first
+            fit.name = name
+            for level in choice.levels:
+                yield from fit.train(level, search.options)
+            if self.is_bootstrap or not self.is_quick or fit.variance < MISSED * choice.variance:
+                return fit
+        fit = search.widened(
+            choice.fits[np.argsort(choice.errors.folds)[number % len(choice.fits)]], self.size
+        )
+        fit.name, fit.tracks = name, search.tracks
+        fit.states = fit.member.estimate(search.tracks, search.memories, search.fixed, steps=2)
+        yield from fit.train(choice.levels[-1], search.options)
+        return fit
+
     def _plan(self, each: float) -> None:
         """The number of members, given the work of `each`."""
         work, most = self.search.budget, BOOTSTRAP_MEMBERS if self.is_bootstrap else MANY_MEMBERS
@@ -171,9 +192,16 @@ class EnsembleFit:
         member, tracks = fit.member, fit.tracks
         try:
             free = min(
-                misfit(member.simulate(tracks, fit.states[tracks.firsts], self.spec.integrator), tracks),
+                member.misfit(
+                    member.simulate(tracks, fit.states[tracks.firsts], self.spec.integrator), tracks
+                ),
                 1e100,
             )
         except SolveError:
             free = 1e100
         return fit.variance, free, self.search.validate_alone(member)
+
+
+import os
+
+GO = float(os.environ.get("GO", 0.5))

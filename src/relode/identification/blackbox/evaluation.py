@@ -90,10 +90,10 @@ class Evaluation:
             with contextlib.suppress(SolveError):
                 if self.forecasts and part == "test":
                     states = linear.forecast(self.forecasts, self.model.lengths, plain, plain)[1]
-                    candidates["linear"] = self.units.outputs(tracks.shown(states))
+                    candidates["linear"] = self.units.outputs(linear.shown(states, tracks))
                 elif starts is not None:
                     candidates["linear"] = self.units.outputs(
-                        tracks.shown(linear.simulate(tracks, starts, plain))
+                        linear.shown(linear.simulate(tracks, starts, plain), tracks)
                     )
             if simulation := self.simulations[part]:
                 candidates["model"] = simulation.outputs

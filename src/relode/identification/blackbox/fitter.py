@@ -9,7 +9,7 @@ from torch import nn
 
 from relode.errors import InputError
 from relode.identification.blackbox.budget import Budget, OutOfTimeError
-from relode.identification.blackbox.delay_search import with_delays
+from relode.identification.blackbox.candidates import LINEAR_MARGIN, Candidates
 from relode.identification.blackbox.ensemble_fit import FEW_MEMBERS, EnsembleFit
 from relode.identification.blackbox.evaluation import Evaluation
 from relode.identification.blackbox.folds import draw_sample
@@ -18,10 +18,11 @@ from relode.identification.blackbox.member_fit import MemberFit
 from relode.identification.blackbox.model import SeriesModel
 from relode.identification.blackbox.module_inference import infer
 from relode.identification.blackbox.physical import hidden_scales
-from relode.identification.blackbox.preparation import Preparation
+from relode.identification.blackbox.preparation import Preparation, Timing
 from relode.identification.blackbox.search import Search
 from relode.identification.blackbox.spec import ModelSpec, check_options
 from relode.identification.blackbox.terms import TermField
+from relode.identification.blackbox.timing import Timings
 from relode.identification.blackbox.units import Physical
 from relode.identification.blackbox.verdict import Trial
 from relode.identification.linear_algebra import rms
@@ -32,6 +33,7 @@ from relode.keys import Flat
 from relode.models.fields import field_settings
 from relode.models.integrators import integrator_settings
 from relode.models.refinement import Metrics
+from relode.naming import setting
 from relode.optim.least_squares.shooting import Shooting, Tracks, windows_of
 from relode.optim.objective import Objective, trainable
 from relode.optim.stages.stage import Stages
@@ -39,7 +41,7 @@ from relode.optim.stages.stage_run import DivergenceError
 
 MOST_WEIGHTS = 4096  # for Gauss-Newton, which factorises a matrix of that side
 # The search sees about so many cells, and at least so many rows.
-SAMPLE_CELLS, LEAST_SAMPLE_ROWS, SLOW_SAMPLE_ROWS = 9000, 1000, 2000
+SAMPLE_CELLS, LEAST_SAMPLE_ROWS, SLOW_SAMPLE_ROWS = 18_000, 1000, 2000
 # A fit's work is its rows times the square of half its columns. Past these, it gets fewer folds.
 MUCH_WORK, MOST_WORK = 2000, 4000
 MOST_FOLDS = 4
@@ -53,7 +55,7 @@ class SeriesFitter:
     def __init__(self, request: Request) -> None:
         data, ensemble, ode, is_limited = request.data, request.ensemble, request.ode, request.is_limited
         check_options(data, ensemble, ode.field)
-        self.training, self.notes, self.budget = request.training, list[str](), Budget()
+        self.training, self.notes = request.training, list[str]()
         like, is_physical = torch.empty(0, device=self.training.device), ode.field.kind == "custom"
         self.data = own = Preparation(
             tables=request.tables,
@@ -64,36 +66,49 @@ class SeriesFitter:
             notes=self.notes,
             begun=request.begun,
         )
-        self.data_hash, facts = own.hash, replace(own.facts, limited=is_limited)
-        self.spec = spec = ModelSpec(ensemble, ode, facts, own.units, own.scale, like)
+        self.data_hash, own.facts = own.hash, replace(own.facts, limited=is_limited)
+        self.spec = spec = ModelSpec(ensemble, ode, own.facts, own.units, own.scale, like)
+        self.budget = Budget(effort=ensemble.effort or 1.0, cells=len(own.tracks))
         self.model = self._first_model()
         self.optimizer = self._optimizer()
         # A budget of steps goes to the fit itself.
         self.searches = spec.is_neural and not is_limited
         self.is_quick = self.searches and self.optimizer == "gauss_newton" and not is_physical
-        self.search = self._new_search()
+        self.timings = Timings(own, self._candidates)
+        first = self.timings.candidates(own.timing)
         self.members = ensemble.ensemble or (FEW_MEMBERS if self.searches and not is_physical else 1)
-        is_sampled = len(self.search.tracks) < len(own.tracks)
-        self.stage_count = (1 + self.members) * len(self.search.lengths) + self.members * is_sampled
+        is_sampled = len(first.tracks) < len(own.tracks)
+        self.stage_count = (1 + self.members) * len(first.lengths) + self.members * is_sampled
 
     def stages(self) -> Stages:
-        self.search, self.linear = with_delays(self.data, self.search, self._new_search)
-        search, spec, latents, members = self.search, self.spec, self.spec.latents(), None
-        search.best, spec.units, self.is_searched = self.linear, self.data.units, False
+        spec, members, self.is_searched = self.spec, None, False
+        self.choice = self.linear = self.timings.best_linear(self.data.timing)
+        search = Search(self.linear, self.timings.others)
         try:
             if self.searches:
-                search.best = yield from search.choose(latents, self.linear)
-                self.is_searched = spec.is_open
+                yield from search.stages()
+                self.choice, self.is_searched = search.best, spec.is_open
             else:
-                nearest = min(latents, key=lambda latent: abs(latent - self.linear.size.latent - 0.1))
-                search.best = yield from search.grow(spec.size(nearest), may_stop=False)
+                nearest = min(spec.latents(), key=lambda latent: abs(latent - self.linear.size.latent - 0.1))
+                size = self.linear.size._replace(latent=nearest, units=spec.size(nearest).units)
+                self.choice = yield from self.linear.source.grow(size, may_stop=False)
             members = self._ensemble_fit()
             self.model = members.assembled([members.first])
             yield from members.stages()
         except OutOfTimeError:
+            if not members:
+                leading = search.best.source.leading
+                is_better = leading and leading.errors.beats(search.best.errors, LINEAR_MARGIN)
+                self.choice = leading if leading and is_better else search.best
             members = members or self._ensemble_fit()
             if not members.fits:
                 members.take_folds()
+        self.data.note_timing()
+        if search.was_cut_short:
+            self.notes.append(
+                "The search ended because its budget was spent, and not because the data were explained. "
+                f"{setting('model.effort', math.ceil(3 * self.budget.effort))} may find a better model."
+            )
         self.ensemble, self.fits = members, members.kept()
         self.model = members.assembled(self.fits or members.fits)
         if not self.fits:
@@ -110,7 +125,12 @@ class SeriesFitter:
         windows = windows_of(tracks, 8)
         states = member.estimate(tracks, [windows.length], model.estimating())
         return Shooting(
-            member.field, windows, states[windows.firsts], model.integrator, continuity(windows.length)
+            field=member.field,
+            windows=windows,
+            starts=states[windows.firsts],
+            integrator=model.integrator,
+            continuity=continuity(windows.length),
+            output_map=member.output_map,
         )
 
     def settings(self) -> Flat:
@@ -137,16 +157,19 @@ class SeriesFitter:
         assert isinstance(model, SeriesModel)
         model.integrator = self.spec.integrator
         self.model = model.to(self.spec.like)
-        self.data.delay(model.units.delays or ())
+        self.data.lay_out(Timing(tuple(model.facts.holds), tuple(model.units.delays or ())))
 
     def score(self) -> Metrics:
-        model, best, search, data = self.model, self.fits[0], self.search, self.data
-        linear = search.linear(search.tracks, self.linear.size.latent)
+        model, best, search, data = self.model, self.fits[0], self.choice.source, self.data
+        linear = search.linear(
+            search.tracks, self.linear.size.latent, self.linear.size.starts_with_feedthrough
+        )
         self.findings = evaluation = Evaluation(
             model, data.split, data.records, data.tracks, self.starts, self.spec, self.estimates, self.notes
         )
         metrics: Metrics = {
             "model/form": model.form,
+            "model/output_map": {None: "none", 0: "linear"}.get(model.output_units, "network"),
             "model/latent": model.latent,
             "model/members": len(model.members),
         }
@@ -156,7 +179,7 @@ class SeriesFitter:
             MemberFit("", linear.member, search.tracks, linear.states, linear.variance)
         )
         metrics |= evaluation.metrics(linear.member, starts)
-        errors = {"model": search.best.errors, "constant": search.constant(), "linear": self.linear.errors}
+        errors = {"model": self.choice.errors, "constant": search.constant(), "linear": self.linear.errors}
         targets, units = np.concatenate([fold.forecasts.targets for fold in search.folds]), model.units
         # What the components of a wide table leave out is missed as well.
         left_out = rms(np.multiply(units.rest, evaluation.scales)) if units.rest else 0.0
@@ -173,14 +196,12 @@ class SeriesFitter:
         longest = stride * max(int(fold.forecasts.free.sizes.max()) - 1 for fold in search.folds)
         pooled = {name: own.pooled for name, own in errors.items()}
         validation = Trial("validation", pooled, rows, longest, time, model.facts.time_unit)
-        return metrics | {
-            "verdict": evaluation.verdict(validation, search.is_settled(search.best), self.is_searched)
-        }
+        return metrics | {"verdict": evaluation.verdict(validation, self.choice.is_settled, self.is_searched)}
 
     def _infer(self) -> tuple[Estimates | None, Metrics]:
         """Only a fit by Gauss-Newton of the module alone, with no limit on its steps, is carried on to the optimum."""
         spec, best, level = self.spec, self.fits[0], self.ensemble.last_level
-        options = self.search.options._replace(integrator=spec.estimating(), rows=spec.scale.rows)
+        options = self.choice.source.options._replace(integrator=spec.estimating(), rows=spec.scale.rows)
         may_trace = not (spec.is_neural or spec.facts.limited or best.was_cut_short)
         may_refine = spec.integrator.solver == options.integrator.solver and not spec.ode.solver.given(
             "steps", "max_step"
@@ -225,16 +246,18 @@ class SeriesFitter:
             )
         return optimizer
 
-    def _new_search(self) -> Search:
+    def _candidates(self, timing: Timing) -> Candidates:
         """On as many rows and folds as a fit's cost allows."""
         spec, data = self.spec, self.data
-        spec.units, columns = data.units, data.units.measured + len(data.units.acting)
+        data.lay_out(timing)
+        columns = data.units.measured + len(data.units.acting)
         most = max(SAMPLE_CELLS // max(columns, 3), LEAST_SAMPLE_ROWS) if self.is_quick else SLOW_SAMPLE_ROWS
         sample = draw_sample(data.tracks.each, spec.scale, most, data.has_many)
         work = sum(map(len, sample.tracks)) * max(columns / 2, 1) ** 2
         folds = 1 if not self.is_quick or work > MOST_WORK else 2 if work > MUCH_WORK else MOST_FOLDS
-        search = Search(
+        search = Candidates(
             spec,
+            timing,
             sample,
             self.optimizer,
             folds,
@@ -247,4 +270,6 @@ class SeriesFitter:
         return search
 
     def _ensemble_fit(self) -> EnsembleFit:
-        return EnsembleFit(self.search, self.data, self.members, self.is_quick, self.training.seed)
+        self.data.lay_out(self.choice.source.timing)
+        self.spec.facts, self.spec.units = self.data.facts, self.data.units
+        return EnsembleFit(self.choice, self.data, self.members, self.is_quick, self.training.seed)

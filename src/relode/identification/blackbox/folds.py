@@ -1,5 +1,6 @@
 """The stretches that train, the sample on which choices are made, and its rows that validate."""
 
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from relode.identification.records.splits import Split, warmup_rows
 from relode.optim.least_squares.shooting import Track, Tracks
 
 BLOCKS = 5  # of a record, of which any but the first may validate
+SHORT_WARMUP = 20  # rows, as users give them. Every other forecast starts from no more.
 FORECASTS = 6  # that start within a block, so that each horizon is tried from several states
 
 
@@ -42,25 +44,28 @@ class Sample(NamedTuple):
     tracks: list[Track]
     stride: int
     whole: bool
+    are_blocks: bool  # whether tracks are set aside as a whole
 
 
 def draw_sample(tracks: list[Track], scale: TimeScale, rows: int, whole: bool) -> Sample:
     """About `rows` rows, spread over all the data. Rows far denser than the dynamics are thinned first."""
     total, measured = sum(map(len, tracks)), sum(len(track.measured) for track in tracks)
     if total <= 1.25 * rows:
-        return Sample(tracks, 1, whole)
+        return Sample(tracks, 1, whole, whole)
     stride = max(min(-(-total // rows), int(scale.rows * measured / total / 12)), 1)
     thinned = [track[track.measured[0] :].thinned(stride) for track in tracks]
     if 4 * stride * sum(len(track.measured) for track in thinned) < measured:
         stride, thinned = 1, tracks
     if total / stride <= 1.25 * rows:
-        return Sample(thinned, stride, whole)
+        return Sample(thinned, stride, whole, whole)
     size = rows // 8
     blocks = [track[first : first + size] for track in thinned for first in range(0, len(track), size)]
     whole = whole and len(blocks) == len(tracks)
     blocks = [block for block in blocks if len(block.measured)]
     count = min(max(round(rows * len(blocks) / sum(map(len, blocks))), 1), len(blocks))
-    return Sample([blocks[i] for i in np.linspace(0, len(blocks) - 1, count).astype(int)], stride, whole)
+    return Sample(
+        [blocks[i] for i in np.linspace(0, len(blocks) - 1, count).astype(int)], stride, whole, count > 2
+    )
 
 
 class Fold(NamedTuple):
@@ -78,9 +83,9 @@ def make_folds(sample: Sample, scale: TimeScale, most: int, like: Tensor) -> lis
         for number, track in enumerate(reversed(sample.tracks)):
             measured, end = track.measured, end - len(track)
             rows = end + np.arange(len(track))
-            if sample.whole and number % (BLOCKS - 1) == index and len(measured) > 1:
+            if sample.are_blocks and number % (BLOCKS - 1) == index and len(measured) > 1:
                 aside.append((track, warmup_rows(track.measured), len(track)))
-            elif sample.whole or len(measured) < 3:
+            elif sample.are_blocks or len(measured) < 3:
                 train.append((track, rows))
             else:
                 places = (len(measured) * (BLOCKS - index - side) // BLOCKS for side in (1, 0))
@@ -90,12 +95,14 @@ def make_folds(sample: Sample, scale: TimeScale, most: int, like: Tensor) -> lis
                 ]
                 aside.append((track, first, last))
         pieces = [
-            warmed(track[: min(start + horizon, last)], start, scale.memory)
+            (track[: min(start + horizon, last)], start)
             for track, first, last in aside
             for start in range(
                 first, last, horizon if sample.whole else min(horizon, -(-(last - first) // FORECASTS) or 1)
             )
         ]
+        memories = cycle([scale.memory, min(scale.memory, max(SHORT_WARMUP // sample.stride, 2))])
+        pieces = [warmed(track, start, next(memories)) for track, start in pieces]
         pieces = [(piece, rows) for piece, rows in pieces if piece.measured[-1] >= rows]
         if pieces and train:
             forecasts = Forecasts([piece for piece, _ in pieces], [rows for _, rows in pieces], like)

@@ -5,33 +5,16 @@ import torch
 from torch import Tensor
 
 from relode.identification.blackbox.member import Member, continuity, minimise
+from relode.identification.blackbox.subspace import realisation
 from relode.identification.linear_algebra import stabilised
 from relode.ode.fields import MLPField
 from relode.ode.integrator import Integrator
 from relode.ode.own_defaults import OwnDefaults
-from relode.optim.least_squares.shooting import Decay, Shooting, Tracks, windows_of
+from relode.optim.least_squares.shooting import Decay, OutputMap, Shooting, Tracks, windows_of
+from relode.optim.least_squares.shooting.windows import as_array
 from relode.optim.objective import assign, flatten, trainable
 
-DELAY = 0.7  # between the hidden states' first guesses, in time units
 GROWTH = 10  # e-foldings within a record; no measured signal grows by more
-
-
-def delayed(tracks: Tracks, latent: int) -> np.ndarray:
-    """A first guess of the state at every row: the outputs, then their values a little later."""
-    outputs = tracks.outputs.shape[1]
-    copies = [tracks.bridged(DELAY * copy) for copy in range(-(-latent // outputs) + 1)]
-    return np.concatenate(copies, axis=1)[:, : outputs + latent]
-
-
-def _regressed(tracks: Tracks, states: np.ndarray) -> np.ndarray:
-    """(A, B, c) by least squares on the trapezoidal rule."""
-    gaps = np.diff(tracks.times)[:, None]
-    usable = (gaps[:, 0] > 0) & ~np.isin(np.arange(len(gaps)), tracks.lasts)
-    middle = np.column_stack([(states[1:] + states[:-1]) / 2, tracks.inputs[:-1], np.ones(len(gaps))])[usable]
-    slopes, weights = np.diff(states, axis=0)[usable] / gaps[usable], gaps[usable] / (1 + gaps[usable] ** 2)
-    gram = middle.T @ (weights * middle)
-    gram += 1e-4 * (weights.sum() + 1) * np.eye(len(gram))
-    return np.linalg.solve(gram, middle.T @ (weights * slopes)).T
 
 
 def _whitened(matrix: np.ndarray, states: np.ndarray, outputs: int) -> tuple[np.ndarray, np.ndarray]:
@@ -57,42 +40,57 @@ def _whitened(matrix: np.ndarray, states: np.ndarray, outputs: int) -> tuple[np.
 
 
 class Linear:
-    """The fit to `tracks` by multiple shooting on windows of growing `lengths`, always with Gauss-Newton."""
+    """The fit to `tracks` by multiple shooting on windows of growing `lengths`, always with Gauss-Newton.
+
+    `variance` is its error on the longest windows, and `first_variance` that on the shortest.
+    """
 
     def __init__(
-        self, tracks: Tracks, latent: int, lengths: list[int], integrator: Integrator, step: float
+        self,
+        tracks: Tracks,
+        latent: int,
+        has_feedthrough: bool,
+        lengths: list[int],
+        integrator: Integrator,
+        step: float,
     ) -> None:
-        states, like, outputs = delayed(tracks, latent), tracks.like, tracks.outputs.shape[1]
-        width, inputs = states.shape[1], tracks.inputs.shape[1]
+        matrix, feedthrough, states = realisation(tracks, latent, has_feedthrough)
+        like, (outputs, inputs), width = tracks.like, feedthrough.shape, len(matrix)
         with OwnDefaults(like.dtype, torch.Generator()):  # Its weights are set below, and draw on no seed.
-            self.member = Member(MLPField(width, [], inputs=inputs), width, inputs).to(like)
-        # The error on the longest windows, and on the shortest.
-        field, self.variance, self.first_variance = self.member.field, 1.0, 0.1
-        weights, span = (
-            trainable(field),
-            float((tracks.times[tracks.lasts] - tracks.times[tracks.firsts]).max()),
-        )
+            output_map = OutputMap(width, inputs, outputs, units=0) if has_feedthrough else None
+            self.member = member = Member(
+                MLPField(width, [], inputs=inputs), width, inputs, output_map=output_map
+            ).to(like)
+        if output_map:
+            assign([output_map.feedthrough], like.new_tensor(feedthrough).flatten())
+        self.variance, self.first_variance = 1.0, 0.1
+        growth = GROWTH / (float((tracks.times[tracks.lasts] - tracks.times[tracks.firsts]).max()) or 1)
 
-        def put(matrix: np.ndarray) -> Tensor:
-            assign(weights, like.new_tensor(np.append(matrix[:, :-1], matrix[:, -1])))
-            return flatten(weights)
-
-        matrix, states = _whitened(stabilised(_regressed(tracks, states), 0, 1 / step), states, outputs)
+        matrix, states = _whitened(stabilised(matrix, 0, 1.5 / step), states, outputs)
         for windows in dict.fromkeys(windows_of(tracks, length) for length in lengths):
-            anchor = put(stabilised(matrix, GROWTH / (span or 1), 2 / step))
+            self._put(stabilised(matrix, growth, 2 / step))
             # A faint pull towards the last fit holds what the data leave free.
+            anchor = flatten(trainable(member))
             rates = torch.full_like(anchor, self.variance / tracks.cells)
-            decay = Decay(rates, anchor, torch.zeros_like(anchor, dtype=torch.bool))
-            starts = like.new_tensor(states[windows.firsts])
-            objective = Shooting(field, windows, starts, integrator, continuity(windows.length), decay)
+            objective = Shooting(
+                field=member.field,
+                windows=windows,
+                starts=like.new_tensor(states[windows.firsts]),
+                integrator=integrator,
+                continuity=continuity(windows.length),
+                decay=Decay(rates, anchor, torch.zeros_like(anchor, dtype=torch.bool)),
+                output_map=output_map,
+            )
             if not minimise(objective, steps=20, tolerance=3e-3) < 10:
                 break
-            fitted = windows.states(field, objective.starts, integrator)
-            self.variance = misfit(fitted, tracks)
+            fitted = windows.states(member.field, objective.starts, integrator)
+            self.variance = member.misfit(fitted, tracks)
             self.first_variance = min(self.variance, self.first_variance)
-            matrix = torch.cat([weights[0][0], weights[1].T], 1).numpy(force=True).astype(np.float64)
-            matrix, states = _whitened(matrix, fitted.cpu().numpy().astype(np.float64), outputs)
-        put(stabilised(matrix, GROWTH / (span or 1), 2.5 / step))
+            slopes, offset = self.coefficients
+            matrix, states = _whitened(
+                as_array(torch.cat([slopes[0], offset.T], 1)), as_array(fitted), outputs
+            )
+        self._put(stabilised(matrix, growth, 2.5 / step))
         self.states = like.new_tensor(states)
 
     @property
@@ -101,9 +99,8 @@ class Linear:
         matrix, bias = trainable(self.member.field)
         return matrix.detach(), bias.detach()
 
-
-@np.errstate(over="ignore")
-def misfit(states: Tensor, tracks: Tracks) -> float:
-    """The mean squared error of the outputs, which is never quite zero."""
-    errors = tracks.shown(states) - tracks.outputs
-    return float(np.nansum(errors**2)) / max(tracks.cells, 1) + 1e-14
+    def _put(self, matrix: np.ndarray) -> None:
+        assign(
+            trainable(self.member.field),
+            self.member.centre.new_tensor(np.append(matrix[:, :-1], matrix[:, -1])),
+        )

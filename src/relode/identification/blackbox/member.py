@@ -13,12 +13,17 @@ from relode.errors import SolveError
 from relode.identification.blackbox.confined import REACH, Confined, box
 from relode.ode.integrator import Integrator
 from relode.optim.least_squares.gauss_newton import GaussNewton
-from relode.optim.least_squares.shooting import Shooting, StatePrior, Track, Tracks, windows_of
+from relode.optim.least_squares.shooting import OutputMap, Shooting, StatePrior, Track, Tracks, windows_of
+from relode.optim.least_squares.shooting.windows import as_array
 from relode.optim.objective import trainable
 
 # From this many records on, their first states say more about a new record's than the other states do.
 MANY_RECORDS = 4
 POINTS = 128  # training states that a member keeps, beside the extremes
+TRIED_STARTS, TRIED_ROWS = (
+    16,
+    32,
+)  # of those states, and the readings by which each is judged as a first guess
 
 
 def continuity(length: int) -> float:
@@ -43,10 +48,10 @@ def minimise(objective: Shooting, steps: int, tolerance: float = 1e-3) -> float:
 
 
 @contextmanager
-def frozen(field: nn.Module) -> Iterator[None]:
-    weights = trainable(field)
+def frozen(module: nn.Module) -> Iterator[None]:
+    weights = trainable(module)
     try:
-        field.requires_grad_(False)
+        module.requires_grad_(False)
         yield
     finally:
         for weight in weights:
@@ -88,6 +93,7 @@ class Member(nn.Module):
 
     Under that prior, root·((x, u) − centre) is as large as the noise on an output. `points` are some (x, u) of its
     training, the extremes among them if it `knows_ranges`. A field that `is_learnt` is confined far from them.
+    Without an `output_map`, the outputs are the state's leading components.
     """
 
     centre: Tensor
@@ -95,10 +101,17 @@ class Member(nn.Module):
     points: Tensor
 
     def __init__(
-        self, field: nn.Module, width: int, inputs: int, is_learnt: bool = False, knows_ranges: bool = True
+        self,
+        field: nn.Module,
+        width: int,
+        inputs: int,
+        is_learnt: bool = False,
+        knows_ranges: bool = True,
+        output_map: OutputMap | None = None,
     ) -> None:
         super().__init__()
         self.field, self.width, self.is_learnt, self.knows_ranges = field, width, is_learnt, knows_ranges
+        self.output_map = output_map
         self.register_buffer("points", torch.zeros(POINTS + 2 * (width + inputs), width + inputs))
         self.register_buffer("centre", torch.zeros(width + inputs))
         self.register_buffer("root", 1e-3 * torch.eye(width, width + inputs))
@@ -106,6 +119,26 @@ class Member(nn.Module):
     @property
     def is_confined(self) -> bool:
         return self.is_learnt and self.knows_ranges and not getattr(self.field, "is_linear", False)
+
+    def outputs(self, states: Tensor, inputs: Tensor, count: int) -> Tensor:
+        return self.output_map(states, inputs) if self.output_map else states[..., :count]
+
+    @torch.no_grad()
+    def along(self, states: Tensor, tracks: Tracks) -> np.ndarray:
+        """The outputs of these states at the rows of the tracks."""
+        return as_array(self.outputs(states, states.new_tensor(tracks.inputs), tracks.outputs.shape[1]))
+
+    def shown(self, states: Tensor, tracks: Tracks) -> np.ndarray:
+        """The same as they would be measured."""
+        return self.along(states, tracks).clip(*tracks.limits)
+
+    @np.errstate(over="ignore")
+    def misfit(self, states: Tensor, tracks: Tracks) -> float:
+        """The mean squared error of the outputs, which is never quite zero."""
+        return (
+            float(np.nansum((self.shown(states, tracks) - tracks.outputs) ** 2)) / max(tracks.cells, 1)
+            + 1e-14
+        )
 
     def learn_prior(self, states: Tensor, tracks: Tracks, variance: float, whole_records: bool) -> None:
         """From the fitted state at every row of `tracks`, whose outputs it misses by `variance`."""
@@ -132,26 +165,49 @@ class Member(nn.Module):
         self, tracks: Tracks, lengths: Sequence[int], integrator: Integrator, steps: int = 15
     ) -> Tensor:
         """The state at every row: multiple shooting with the weights fixed, on windows of growing `lengths`."""
-        width, like = self.width, self.centre
-        outputs = like.new_tensor(tracks.bridged())
-        root, measured = self.root[:, :width], outputs.shape[1]
-        offsets = self.root @ self.centre - like.new_tensor(tracks.inputs) @ self.root[:, width:].T
-        hidden = (offsets - outputs @ root[:, :measured].T) @ torch.linalg.pinv(root[:, measured:]).T
-        states, prior = torch.cat([outputs, hidden], 1), StatePrior(root, offsets[tracks.firsts])
-        with frozen(self.field):
+        root, like = self.root[:, : self.width], self.centre
+        offsets = self.root @ self.centre - like.new_tensor(tracks.inputs) @ self.root[:, self.width :].T
+        states, prior = (
+            self._first_guess(tracks, offsets, integrator),
+            StatePrior(root, offsets[tracks.firsts]),
+        )
+        with frozen(self):
             for windows in dict.fromkeys(windows_of(tracks, length) for length in lengths):
                 objective = Shooting(
-                    self.field,
-                    windows,
-                    states[windows.firsts],
-                    integrator,
-                    continuity(windows.length),
-                    None,
-                    prior,
+                    field=self.field,
+                    windows=windows,
+                    starts=states[windows.firsts],
+                    integrator=integrator,
+                    continuity=continuity(windows.length),
+                    prior=prior,
+                    output_map=self.output_map,
                 )
                 minimise(objective, steps)
                 states = windows.states(self.field, objective.starts, integrator)
         return states
+
+    @torch.no_grad()
+    def _first_guess(self, tracks: Tracks, offsets: Tensor, integrator: Integrator) -> Tensor:
+        """The outputs, and the hidden states that the prior expects beside them.
+
+        A bent output may stand for several states. Then it is the simulation from the training state that fits best.
+        """
+        outputs, root = offsets.new_tensor(tracks.bridged()), self.root[:, : self.width]
+        if self.output_map and self.output_map.units:
+            tried = self.points[: POINTS : POINTS // TRIED_STARTS, : self.width]
+            early = Tracks(
+                (x[: x.measured[:TRIED_ROWS][-1] + 1] for x in tracks.each for _ in tried), offsets
+            )
+            paths = self.simulate(early, tried.repeat(len(tracks.each), 1), integrator)
+            errors = np.add.reduceat(
+                np.nansum((self.shown(paths, early) - early.outputs) ** 2, 1), early.firsts
+            )
+            return self.simulate(tracks, tried[errors.reshape(-1, len(tried)).argmin(1)], integrator)
+        if self.output_map:
+            outputs = outputs - offsets.new_tensor(tracks.inputs) @ self.output_map.feedthrough.T
+        measured = outputs.shape[1]
+        hidden = (offsets - outputs @ root[:, :measured].T) @ torch.linalg.pinv(root[:, measured:]).T
+        return torch.cat([outputs, hidden], 1)
 
     def forecast(
         self, forecasts: Forecasts, lengths: Sequence[int], fixed: Integrator, integrator: Integrator

@@ -10,18 +10,25 @@ from torch import Tensor
 
 from relode.errors import SolveError
 from relode.identification.blackbox.budget import Budget, OutOfTimeError, step_cost
-from relode.identification.blackbox.linear import Linear, misfit
+from relode.identification.blackbox.linear import Linear
 from relode.identification.blackbox.member import Member, continuity
 from relode.identification.blackbox.residuals import Residuals
 from relode.ode.fields import MLPField
 from relode.ode.integrator import Integrator
 from relode.optim.least_squares.shooting import Decay, Shooting, Tracks, windows_of
-from relode.optim.objective import assign, flatten, trainable
+from relode.optim.objective import assign, flatten, trainable, unflatten
 from relode.optim.options import SECOND_ORDER
 from relode.optim.stages.stage import Stage, Stages
 
 # The expected size of a network's weights, in scaled units. Inputs mostly act almost linearly.
-SIZES = {"weight0": 1.5, "bias0": 2.0, "linear": 1.0, "coefficients": 3.0, "sharpness": 3.0}
+SIZES = {
+    "weight0": 1.5,
+    "bias0": 2.0,
+    "linear": 1.0,
+    "feedthrough": 1.0,
+    "coefficients": 3.0,
+    "sharpness": 3.0,
+}
 OTHER_SIZE, INPUT_SHARE = 0.7, 0.25
 # The most steps of a stage, and the steps within which its loss must fall by TOLERANCE.
 EFFORTS = {"gauss_newton": (40, 4), "lbfgs": (150, 25), "adam": (1500, 300), "sgd": (400, 100)}
@@ -57,12 +64,10 @@ class FitOptions(NamedTuple):
 
 @torch.no_grad()
 def start_network(field: MLPField, linear: Linear | None) -> None:
-    """The network adds nothing at first to the linear ODE, and each of its units bends at a place of its own."""
+    """The network adds nothing at first to the linear ODE."""
     *early, last, bias = (weight for name, weight in field.named_parameters() if name != "linear")
     if early:
-        early[0].normal_(0, SIZES["weight0"] / early[0].shape[-1] ** 0.5)
-        early[0][..., field.chain.state :] *= INPUT_SHARE
-        early[1].normal_(0, SIZES["weight0"])
+        _spread_units(early[0], early[1], field.chain.state)
     last.zero_()
     if linear is not None:
         matrix, offset = linear.coefficients
@@ -70,9 +75,25 @@ def start_network(field: MLPField, linear: Linear | None) -> None:
         bias.copy_(offset)
 
 
+@torch.no_grad()
+def start_output_map(member: Member, linear: Linear) -> None:
+    """It shows at first what that of the linear ODE does."""
+    if member.output_map and member.output_map.units:
+        _spread_units(member.output_map.weight0, member.output_map.bias0, member.width)
+    if member.output_map and linear.member.output_map:
+        member.output_map.feedthrough.copy_(linear.member.output_map.feedthrough)
+
+
+def _spread_units(weight: Tensor, bias: Tensor, width: int) -> None:
+    """So that each bends at a place of its own."""
+    weight.normal_(0, SIZES["weight0"] / weight.shape[-1] ** 0.5)
+    weight[..., width:] *= INPUT_SHARE
+    bias.normal_(0, SIZES["weight0"])
+
+
 def _precision(name: str, weight: Tensor, width: int) -> Tensor:
     """The inverse variance of a weight about its start. A user's parameters are free."""
-    if name.startswith("equations."):
+    if name.startswith("field.equations."):
         return torch.zeros_like(weight)
     sizes = torch.full_like(weight, SIZES.get(name.rpartition(".")[2], OTHER_SIZE))
     if name.endswith("weight0"):
@@ -86,14 +107,14 @@ class MemberFit:
     def __init__(self, name: str, member: Member, tracks: Tracks, states: Tensor, variance: float) -> None:
         self.name, self.member, self.tracks, self.states = name, member, tracks, states
         self.variance = self.loss = variance
-        named = [(name, weight) for name, weight in member.field.named_parameters() if weight.requires_grad]
+        named = [(name, weight) for name, weight in member.named_parameters() if weight.requires_grad]
         self.anchor = flatten(weight for _, weight in named)
         self.precision = flatten(_precision(name, weight, member.width) for name, weight in named)
         self.error: str | None = None  # why it diverged
         self.was_cut_short = False  # by a limit on the time
 
     def residuals(self) -> Residuals:
-        return Residuals(self.tracks.shown(self.states) - self.tracks.outputs, self.tracks)
+        return Residuals(self.member.shown(self.states, self.tracks) - self.tracks.outputs, self.tracks)
 
     def step_cost(self, tracks: Tracks | None = None) -> float:
         return step_cost(tracks or self.tracks, len(self.anchor), self.member.width)
@@ -109,6 +130,15 @@ class MemberFit:
         twin.name, twin.tracks, twin.states = name, tracks, self.states[rows]
         return twin
 
+    def take_weights(self, other: "MemberFit") -> None:
+        """And the states and priors, of a fit that has no more units."""
+        own, theirs = trainable(self.member), trainable(other.member)
+        targets = [*own, *unflatten(self.anchor, own), *self.member.buffers()]
+        sources = [*theirs, *unflatten(other.anchor, theirs), *other.member.buffers()]
+        for target, source in zip(targets, sources, strict=True):
+            target.detach()[tuple(map(slice, source.shape))] = source.detach()
+        self.states, self.variance = other.states, other.variance
+
     def redrawn(self, name: str, rng: np.random.Generator) -> Self:
         """A copy that goes on with the same rows under other noise."""
         return self.moved(name, self.residuals().redrawn(rng))
@@ -122,14 +152,19 @@ class MemberFit:
         if options.decay is not None:
             rates = self.precision.sign() * options.decay
         windows, decay = windows_of(self.tracks, level.length), Decay(rates, self.anchor, self.precision == 0)
-        starts = self.states[windows.firsts]
         return Shooting(
-            self.member.field, windows, starts, options.integrator, continuity(windows.length), decay
+            field=self.member.field,
+            windows=windows,
+            starts=self.states[windows.firsts],
+            integrator=options.integrator,
+            continuity=continuity(windows.length),
+            decay=decay,
+            output_map=self.member.output_map,
         )
 
     def train(self, level: WindowLevel, options: FitOptions) -> Stages:
         """One stage. If the windows are too long even to start, the fit stays as it is."""
-        objective, before = self.objective(level, options), flatten(trainable(self.member.field))
+        objective, before = self.objective(level, options), flatten(trainable(self.member))
         steps, window = EFFORTS.get(options.optimizer, EFFORTS["adam"])
         outcome = yield Stage(
             f"{self.name}, windows of {objective.windows.length}",
@@ -148,7 +183,7 @@ class MemberFit:
             options.budget.spent += outcome.steps * self.step_cost()
         try:
             states = objective.windows.states(objective.field, objective.starts, options.integrator)
-            variance = misfit(states, self.tracks)
+            variance = self.member.misfit(states, self.tracks)
         except SolveError:
             variance = math.inf
         is_sound = variance < max(WORST_VARIANCE, self.variance)
@@ -156,7 +191,7 @@ class MemberFit:
             self.states, self.variance = states, variance
             self.loss = outcome.loss if outcome.steps else variance
         else:
-            assign(trainable(self.member.field), before)
+            assign(trainable(self.member), before)
         if outcome.steps and options.optimizer not in SECOND_ORDER and (outcome.error or not is_sound):
             self.error = self.error or outcome.error or "Training diverged. Try a lower optimizer.lr."
         self.was_cut_short |= outcome.is_last

@@ -26,10 +26,13 @@ from relode.identification.records.record import Record
 from relode.identification.rest import SteadyState, check_autonomous
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
+from relode.optim.least_squares.shooting import OutputMap
 
 
 class SeriesModel(FittedModel):
     """x′ = f(x, u), where the state x holds the outputs and then `latent` hidden states.
+
+    Unless `output_units` is None, the outputs are those states plus a linear map of u and a network of (x, u).
 
     `solver` works in scaled time. `lengths` are the windows, in rows, that estimate a state, and `safe_step` is one
     for rk4. `error` is each output's scaled error on validation data, and `growth` that error at each of
@@ -56,11 +59,13 @@ class SeriesModel(FittedModel):
         growth: list[list[float]],
         is_bootstrap: bool = False,
         knows_ranges: bool = True,
+        output_units: int | None = None,
     ) -> None:
         super().__init__(facts)
         self.latent, self.units, self.field, self.equations = latent, Units(**units), field, equations
         self.integrator, self.lengths, self.safe_step = Integrator.from_spec(solver), lengths, safe_step
         self.growth, self.is_bootstrap, self.knows_ranges = growth, is_bootstrap, knows_ranges
+        self.output_units = output_units and limits.check_count("output_units", output_units, limits.WIDTH)
         self.members = nn.ModuleList(
             self.new_member() for _ in range(limits.check_count("members", members, limits.MEMBERS))
         )
@@ -76,6 +81,7 @@ class SeriesModel(FittedModel):
             "growth",
             "is_bootstrap",
             "knows_ranges",
+            "output_units",
         )
         return {name: getattr(self, name) for name in same} | {
             "units": dataclasses.asdict(self.units),
@@ -90,6 +96,8 @@ class SeriesModel(FittedModel):
         field: Any = self.members[0].field
         if self.field is None or self.equations:
             return "module"
+        if self.output_units:
+            return "network"
         if self.field["kind"] == "terms":
             return "linear" if field.is_linear else "terms"
         return "linear" if self.field.get("hidden") == [] and self.field.get("power", 1) == 1 else "network"
@@ -103,10 +111,12 @@ class SeriesModel(FittedModel):
         return len(self.members) > 1
 
     def new_member(self) -> Member:
+        outputs, inputs, units = self.units.measured, len(self.units.acting), self.output_units
         return Member(
             field=series_field(self.field, self.equations, self.units),
-            width=self.units.measured + self.latent,
-            inputs=len(self.units.acting),
+            width=outputs + self.latent,
+            inputs=inputs,
+            output_map=None if units is None else OutputMap(outputs + self.latent, inputs, outputs, units),
             is_learnt=self.field is not None and not self.equations and self.field.get("hidden") != [],
             knows_ranges=self.knows_ranges,
         )
@@ -143,20 +153,18 @@ class SeriesModel(FittedModel):
     def check_label(self, label: str) -> None:
         raise InputError("record applies to typed equations alone. Give the record's first outputs instead.")
 
-    def step(self) -> EnsembleStep:
-        return EnsembleStep(self.ensemble(), self.facts, self.delays)
+    def undelayed_step(self) -> EnsembleStep:
+        return EnsembleStep(self.ensemble(), self.facts)
 
     def steady_state(self, u: Any = None) -> SteadyState:
         ensemble = self.ensemble()
         with called_from_python() as doubts:
             found = ensemble.rests(self._constant(u, doubts), doubts.append)
-        outputs = ensemble.centre(np.array([rest.state[: self.units.measured] for rest in found.values()]))
+        outputs = ensemble.centre(np.array([rest.outputs for rest in found.values()]))
         return SteadyState(self.units.outputs(outputs), found[ensemble.central(found)].is_stable)
 
     def linearize(self, u: Any = None, state: ArrayLike | None = None) -> Any:
         """The state holds the outputs in the data's units, and then the hidden states."""
-        from scipy.signal import StateSpace
-
         ensemble, units = self.ensemble(), self.units
         with called_from_python() as doubts:
             inputs, member = self._constant(u, doubts), ensemble.members[0]
@@ -171,25 +179,32 @@ class SeriesModel(FittedModel):
                 hidden = given[len(self.outputs) :] / units.state_scaling(member.width)[1][units.measured :]
                 scaled = np.append(units.states(given[None, : len(self.outputs)]), hidden)
                 ensemble.check_near(member, scaled, inputs, doubts.append)
-            self.warn_of_delays(doubts.append)
         point, measured = self.error.new_tensor(np.append(scaled, inputs))[None], units.measured
         (slope,), (matrix,) = jacobians(member.confined().field, point, member.width)
-        outputs = units.outputs(scaled[:measured])
-        shown = np.array(units.output_scales[: len(outputs)]) * (outputs if units.logarithmic else 1)
-        observation = shown[:, None] * (np.array(units.basis).T if units.basis else np.eye(measured))
+        (values,), (seen,) = jacobians(
+            lambda _, x, u=point[:, :0]: member.outputs(x, u, measured), point, member.width
+        )
+
+        def slopes_of(scaled: np.ndarray) -> np.ndarray:
+            """Of each output in the data's units by its scaled value."""
+            outputs = units.outputs(scaled)
+            return np.array(units.output_scales[: len(outputs)]) * (outputs if units.logarithmic else 1)
+
+        seen = slopes_of(values)[:, None] * (np.array(units.basis).T @ seen if units.basis else seen)
         sizes = np.append(
-            np.ones(measured) if units.basis else shown, units.state_scaling(member.width)[1][measured:]
+            np.ones(measured) if units.basis else slopes_of(scaled[:measured]),
+            units.state_scaling(member.width)[1][measured:],
         )
         if units.logarithmic and not units.basis:
             matrix[:measured, :measured] += np.diag(slope[:measured] * units.output_scales[:measured])
-        driving = np.zeros((member.width, len(self.inputs)))
-        driving[:, units.acting] = matrix[:, member.width :]
-        return StateSpace(
-            sizes[:, None] * matrix[:, : member.width] / sizes / units.time,
-            sizes[:, None] * driving / units.input_scales / units.time,
-            np.pad(observation / sizes[:measured], ((0, 0), (0, self.latent))),
-            np.zeros((len(outputs), len(self.inputs))),
+        rows = np.vstack([sizes[:, None] * matrix / units.time, seen])
+        by_inputs = np.zeros((len(rows), len(self.inputs)))
+        by_inputs[:, units.acting] = rows[:, member.width :]
+        (a, c), (b, d) = (
+            np.vsplit(x, [member.width])
+            for x in (rows[:, : member.width] / sizes, by_inputs / units.input_scales)
         )
+        return self.with_dead_times(a, b, c, d)
 
     def estimating(self) -> Integrator:
         return estimating(self.integrator, self.safe_step)

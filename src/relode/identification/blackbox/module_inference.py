@@ -78,7 +78,7 @@ class ModuleSimulator:
         assign(self.weights, like.new_tensor(values[0, :shared]))
         for batch in windows_of(self.tracks).batches:
             states, derivatives, _ = batch.differentiate(
-                self.field, like.new_tensor(values[:, shared:]), self.integrator
+                self.field, like.new_tensor(values[:, shared:]), self.integrator, self.observed
             )
             outputs = states.transpose(0, 1)[..., : self.observed, None]
             parts.append(as_array(torch.cat([outputs, derivatives], -1)[batch.owned.T]))

@@ -1,7 +1,8 @@
 """From tables to the scaled rows that train and test, with a note on all that was assumed on the way."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -36,14 +37,21 @@ from relode.naming import setting
 from relode.optim.least_squares.shooting import Tracks
 
 LEAST_ROWS = 5  # a fold needs some rows to train on, one to start from and one to score
-FAST_INPUT = 0.1  # deviations from row to row: holding such an input is visibly wrong for a smooth signal
+
+
+class Timing(NamedTuple):
+    """Of each input: how it runs between rows, and its dead time in the data's time unit."""
+
+    holds: tuple[str, ...]
+    delays: tuple[float, ...]
 
 
 class Preparation:
     """`tracks` are the training rows in `units`, and `records` the same rows as they were read.
 
     A user's module sees all columns as they are. A model `is_open` if its state is left to the search. A run that is
-    carried on keeps to the choices with which it has `begun`.
+    carried on keeps to the choices with which it has `begun`. `doubtful_holds` has, by its position, the holds of
+    each input whose column leaves the choice to the search.
     """
 
     def __init__(
@@ -68,11 +76,12 @@ class Preparation:
         self.hash = digest(x for own in records for x in (own.times, own.outputs, bridged(own, holds).inputs))
         check_fittable(records, columns, LEAST_ROWS, "the data")
         records = with_outputs(records, notes)
-        if begun:
-            holds = begun.holds
-        elif is_physical and not given:
-            holds = [likely_holds(records, column)[0] for column in range(len(holds))]
-            notes += about_interpolated(columns.inputs, holds)
+        finds_holds, split = (
+            begun.finds_holds if begun else not given,
+            hold_out(records, data.test_fraction or 0.0),
+        )
+        likely = [likely_holds(split.train, column) for column in range(len(holds))] if finds_holds else []
+        holds = [own[0] for own in likely] if finds_holds else begun.holds if begun else holds
         notes += about_missing_inputs(records, columns.inputs, holds)
         records = [bridged(record, holds) for record in records]
         if outliers := (begun.outliers if begun else data.outliers is not False):
@@ -94,18 +103,26 @@ class Preparation:
             gap=gap,
             outliers=outliers,
             finds_delays=begun.finds_delays if begun else data.delay is None and not is_physical,
-            finds_holds=begun.finds_holds if begun else data.hold is None,
+            finds_holds=finds_holds,
             relations=[] if is_physical else relations(inputs, units.acting),
         )
-        self.delay(given_delays(data.delay, columns.inputs, split.train))
-        self._note_surprises(is_hold_chosen=is_physical or data.hold is not None)
+        is_searched = finds_holds and not is_physical
+        self.doubtful_holds = {
+            x: [*dict.fromkeys([*likely[x], "cubic"])]
+            for x in units.acting
+            if is_searched and len(likely[x]) > 1
+        }
+        self.timing = Timing(tuple(holds), tuple(given_delays(data.delay, columns.inputs, split.train)))
+        self.lay_out(self.timing)
+        self._note_surprises()
         if len(self.records) > len(split.train) or [*map(len, split.test)] != [*map(len, self.split.test)]:
             notes.append(
                 "The data have gaps too long to simulate across; the state is fitted afresh after each."
             )
 
-    def delay(self, delays: Sequence[float]) -> None:
-        """Lay the training rows out for inputs with these dead times."""
+    def lay_out(self, timing: Timing) -> None:
+        """The training rows, for such inputs."""
+        self.facts, delays = replace(self.facts, holds=list(timing.holds)), timing.delays
         self.units = units = replace(self.units, delays=[*map(float, delays)] if any(delays) else None)
         self.records, tracks = [], []
         for record in self.split.train:
@@ -115,7 +132,20 @@ class Preparation:
                 tracks.append(track[rows])
         self.tracks = Tracks(tracks, self.like)
 
-    def _note_surprises(self, is_hold_chosen: bool) -> None:
+    def note_timing(self) -> None:
+        """What was found of that which is laid out."""
+        facts = self.facts
+        if facts.finds_holds:
+            self.notes += about_interpolated(facts.inputs, facts.holds)
+        if facts.finds_delays and (delays := self.units.delays):
+            late = ", ".join(
+                f"'{name}' by {x:.4g}" for name, x in zip(facts.inputs, delays, strict=True) if x
+            )
+            self.notes.append(
+                f"The inputs act with a delay (dead time): {late}. {setting('data.delay')} sets another, or 0 none."
+            )
+
+    def _note_surprises(self) -> None:
         columns, units = self.facts, self.units
         inputs, outputs = (
             np.concatenate([getattr(own, name) for own in self.split.train]) for name in ("inputs", "outputs")
@@ -150,11 +180,4 @@ class Preparation:
                 f"The {len(columns.inputs)} inputs are too many for one ODE, so only those that explain the most are "
                 f"used: {', '.join(columns.inputs[index] for index in units.used)}. {setting('data.inputs')} "
                 f"chooses others."
-            )
-        changes = np.abs(np.diff(self.tracks.inputs, axis=0))
-        if not is_hold_chosen and changes.size and np.median(changes, axis=0).max() > FAST_INPUT:
-            self.notes.append(
-                f"The inputs change fast and were held between rows ({setting('data.hold', 'zoh')}). If they are "
-                f"samples of a smooth "
-                f"signal, {setting('data.hold', 'cubic')} fits better."
             )

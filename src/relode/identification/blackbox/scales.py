@@ -14,6 +14,8 @@ from relode.optim.least_squares.shooting import Track
 
 # In time units, which are about a radian of an oscillation or half a time constant.
 LONGEST_STEP, MEMORY, HORIZON = 0.35, 8, 64
+# Powers of the lag by which the squared change grows: 2 for a smooth signal, 1 for a random walk, and 0 for noise.
+RISING, LEVELLED = 0.8, 0.4
 GROWTH = 4  # from one window length to the next: few stages, each of which starts near its answer
 
 
@@ -40,20 +42,28 @@ def usual_gap(records: Sequence[Record]) -> float:
 
 
 def _time_unit(records: Sequence[Record], scales: list[float]) -> float:
-    """The lag at which an output's mean squared change equals its variance within a record."""
+    """The lag at which an output's mean squared change equals its variance within a record.
+
+    If the change levels off before that, the rest is a slow drift or a shift of level, and the lag ends there.
+    """
     series = []
     for record in records[:: -(-len(records) // 256)]:
         for values in (record.outputs / scales).T:
             if (known := ~np.isnan(values)).sum() > 1:
                 series.append((record.times[known], values[known] - values[known].mean()))
     variance = sum(values @ values for _, values in series) / max(sum(len(values) for _, values in series), 1)
-    rows, before, reached = 1, 0.0, 0.0
+    rows, before, reached, has_risen = 1, 0.0, 0.0, False
     while longer := [(times, values) for times, values in series if len(times) > rows]:
         lag = float(np.median(np.concatenate([times[rows:] - times[:-rows] for times, _ in longer])))
         change = np.concatenate([values[rows:] - values[:-rows] for _, values in longer])
         change = change @ change / len(change)
         if change > variance:
             return before + (lag - before) * (variance - reached) / (change - reached)
+        if reached > 0 and lag > before > 0 and change > 0:
+            power = math.log(change / reached) / math.log(lag / before)
+            if has_risen and power < LEVELLED:
+                return lag
+            has_risen |= power > RISING
         rows, before, reached = math.ceil(1.3 * rows), lag, change
     return before
 

@@ -20,7 +20,7 @@ from relode.naming import setting
 from relode.ode.integrator import Integrator
 from relode.ode.solvers import FixedStep
 
-MOST_LATENT = 6  # hidden states that the search tries; a short record cannot determine more
+MOST_LATENT = 9  # hidden states that the search tries
 # The longest window in rows: for a built-in field, and for a user's module.
 LONGEST_WINDOW, LONGEST_OWN_WINDOW = 4096, 256
 LONGEST_LOW_ORDER_STEP = 0.1  # in time units: with longer steps, a method below rk4 solves no ODE at all
@@ -33,6 +33,18 @@ class Size(NamedTuple):
     latent: int
     units: int = 0  # of a network, unless field.hidden says otherwise
     degree: int = 0  # of a library of terms
+    output_units: int | None = None  # of the output map, which with 0 is a feedthrough alone
+    starts_with_feedthrough: bool = False
+
+    @property
+    def is_network(self) -> bool:
+        return bool(self.units or self.output_units)
+
+    @classmethod
+    def linear(cls, latent: int, has_feedthrough: bool) -> "Size":
+        return cls(
+            latent, output_units=0 if has_feedthrough else None, starts_with_feedthrough=has_feedthrough
+        )
 
 
 def check_options(data: RecordOptions, model: EnsembleOptions, field: FieldOptions) -> None:
@@ -85,6 +97,7 @@ class ModelSpec:
             and ensemble.decay is None
             and not ode.field.given("hidden", "activation", "linear", "power")
         )
+        self.may_map_outputs = self.is_open
         self.longest_window = LONGEST_OWN_WINDOW if self.is_physical else LONGEST_WINDOW
         solver = ode.solver
         if solver.max_step is not None:
@@ -108,17 +121,19 @@ class ModelSpec:
         return options
 
     def size(self, latent: int) -> Size:
-        return Size(latent, min(8 + 2 * (self.units.measured + latent), 32))
+        return Size(latent, min(6 + 2 * self.units.measured, 32))
 
-    def library(self, latent: int) -> Size | None:
-        """The highest degree that is affordable."""
-        width, inputs = self.units.measured + latent, len(self.units.acting)
+    def library(self, linear: Size) -> Size | None:
+        """With the highest degree that is affordable."""
+        width, inputs = self.units.measured + linear.latent, len(self.units.acting)
         degrees = [degree for degree in (3, 2) if width * term_count(width, inputs, degree) <= MOST_TERMS]
-        return Size(latent, degree=degrees[0]) if degrees else None
+        return linear._replace(degree=degrees[0]) if degrees else None
 
     def wider(self, size: Size) -> Size | None:
+        if not size.units:
+            return size._replace(output_units=2 * (size.output_units or 0))
         is_open = self.ode.field.kind == "mlp" and self.ode.field.hidden is None
-        return size._replace(units=max(2 * size.units, 40)) if is_open else None
+        return size._replace(units=max(2 * size.units, 24)) if is_open else None
 
     def final(self, size: Size) -> Size:
         """The search is quick with few units. More of them leave less to the luck of where they bend."""
@@ -149,6 +164,7 @@ class ModelSpec:
             safe_step=self.scale.step,
             members=1,
             growth=[],
+            output_units=size.output_units,
         )
         model.integrator = self.integrator
         return model.to(self.like)

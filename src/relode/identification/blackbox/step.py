@@ -12,7 +12,7 @@ from relode.errors import InputError
 from relode.identification.blackbox.ensemble import Ensemble
 from relode.identification.facts import Facts
 from relode.identification.rest import check_autonomous
-from relode.identification.step import LONGEST, Step, about_inputs, runge_kutta_step
+from relode.identification.step import LONGEST, Step, about_holds, runge_kutta_step
 from relode.ode.methods.grid import ROUNDING
 from relode.ode.solvers import FixedStep
 
@@ -20,14 +20,14 @@ from relode.ode.solvers import FixedStep
 class EnsembleStep(Step):
     """The state holds that of each member that answers: its outputs in the data's units, and then its hidden states."""
 
-    def __init__(self, ensemble: Ensemble, facts: Facts, delays: dict[str, float]) -> None:
+    def __init__(self, ensemble: Ensemble, facts: Facts) -> None:
         super().__init__()
-        self.ensemble, self.facts, self.delays, units = ensemble, facts, delays, ensemble.units
+        self.ensemble, self.facts, units = ensemble, facts, ensemble.units
         self.answering = members = ensemble.members[: 1 if ensemble.is_bootstrap else None]
         self.width, self.units, solver = members[0].width, units, ensemble.fixed.solver
         assert isinstance(solver, FixedStep) and facts.gap is not None
         check_autonomous(members[0].field, members[0].points, self.width)
-        self.fields, self.solver = nn.ModuleList(member.confined().field for member in members), solver
+        self.members, self.solver = nn.ModuleList(member.confined() for member in members), solver
         self.longest = LONGEST * facts.gap
         self.count = max(solver.steps, math.ceil(self.longest / units.time / (solver.max_step or math.inf)))
         self.evaluations = self.count * solver.tableau.stages * len(members)
@@ -41,19 +41,17 @@ class EnsembleStep(Step):
         time, counts = dt / new(units.time), dt * new(0.0) + new(solver.steps)
         if solver.max_step:
             counts = torch.maximum(counts, torch.ceil(time / new(solver.max_step) * new(ROUNDING)))
-        has_logs, ends = units.logarithmic and not units.basis, []
+        has_logs, ends, outputs = units.logarithmic and not units.basis, [], []
         is_output = torch.arange(self.width) < measured
-        for field, x in zip(self.fields, state.split(self.width, 1), strict=True):
+        members: Any = self.members
+        for member, x in zip(members, state.split(self.width, 1), strict=True):
             x = ((torch.where(is_output, x.log(), x) if has_logs else x) - centres) / scales
             for index in range(self.count):
-                moved = runge_kutta_step(solver.tableau, field, x, driven, time / counts)
+                moved = runge_kutta_step(solver.tableau, member.field, x, driven, time / counts)
                 x = torch.where(counts > new(index), moved, x)
             ends.append(torch.where((dt >= new(0.0)) & (dt <= new(self.longest)), x, new(math.nan)))
-        ordered = (
-            torch.stack(ends, -1)[:, :measured].sort(-1).values
-            if len(ends) > 1
-            else ends[0][:, :measured, None]
-        )
+            outputs.append(member.outputs(ends[-1], driven[0] if driven else x[:, :0], measured))
+        ordered = torch.stack(outputs, -1).sort(-1).values if len(ends) > 1 else outputs[0][..., None]
         output = (ordered[..., (len(ends) - 1) // 2] + ordered[..., len(ends) // 2]) / new(2.0)
         output = output @ new(units.basis) if units.basis else output
         output = output * new(units.output_scales[: len(units.limits)]) + new(
@@ -82,9 +80,8 @@ class EnsembleStep(Step):
             "inputs": facts.inputs,
             "outputs": facts.outputs,
             "state": [*leading, *(f"hidden{i + 1}" for i in range(self.width - units.measured))],
-            "members": len(self.fields),
+            "members": len(self.members),
             "longest_dt": self.longest,
-            "delays": self.delays,
         }
         with contextlib.suppress(InputError, KeyError):
             rests = self.ensemble.rests(np.zeros(len(units.acting)), lambda doubt: None)
@@ -93,7 +90,7 @@ class EnsembleStep(Step):
         return about
 
     def remarks(self) -> list[str]:
-        notes = about_inputs(self.delays, self.facts.holds)
+        notes = about_holds(self.facts.holds)
         if self.solver != self.ensemble.integrator.solver:
             notes.append("A fixed graph cannot choose its steps, so it takes those of rk4.")
         return notes

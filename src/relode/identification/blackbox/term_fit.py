@@ -125,14 +125,16 @@ class TermFit(MemberFit):
         return twin
 
     def select(
-        self, levels: Sequence[WindowLevel], options: FitOptions
+        self, levels: Sequence[WindowLevel], options: FitOptions, end: float
     ) -> Generator[Stage, Outcome, "TermFit"]:
-        """At each level: fit, and choose the terms anew for as long as that helps."""
+        """At each level: fit, and choose the terms anew while that helps, and while the budget is short of its `end`."""
         fit = self
         for level in levels:
             yield from fit.train(level, options)
             for is_open in (self.is_open & ~self.is_late, self.is_open)[: 1 + self.is_late.any()]:
                 for _ in range(ROUNDS):
+                    if options.budget and options.budget.spent > end:
+                        break
                     if not (other := fit._reselected(level, options, is_open, prices := fit.prices())):
                         break
                     yield from other.train(level, options)
@@ -146,7 +148,7 @@ class TermFit(MemberFit):
     ) -> "TermFit | None":
         """A copy with the best terms under Gauss-Newton's model of the loss, if they are others."""
         other, width = self.copy(), self.member.width
-        weights, present = trainable(other.member.field), as_array(self.chosen).ravel() > 0
+        weights, present = trainable(other.member), as_array(self.chosen).ravel() > 0
         other.chosen.copy_(torch.from_numpy(is_open := is_open | present.reshape(width, -1)))
         try:
             gram, slope, squares = other.objective(level, options).linearise().reduced()
@@ -154,9 +156,9 @@ class TermFit(MemberFit):
             return None
         if not np.isfinite(gram.sum() + slope.sum() + squares):
             return None
-        # The sharpness stays as it is.
-        point, is_open = as_array(flatten(weights)), is_open.ravel()
-        gram, slope, own = gram[:-width, :-width], slope[:-width], point[:-width]
+        # The sharpness and the output map stay as they are.
+        point, is_open, count = as_array(flatten(weights)), is_open.ravel(), is_open.size
+        gram, slope, own = gram[:count, :count], slope[:count], point[:count]
         total = EXACT * self.tracks.cells + squares - 2 * slope @ own + own @ gram @ own
         # Where a window's derivatives explode, round-off is all that is left, and sums of squares turn negative.
         if not (total > 0 and (gram.diagonal() >= 0).all()):
@@ -169,6 +171,6 @@ class TermFit(MemberFit):
         if (chosen == present).all():
             return None
         other.chosen.copy_(torch.from_numpy(chosen.reshape(width, -1)))
-        assign(weights, self.anchor.new_tensor(np.append(values, point[-width:])))
+        assign(weights, self.anchor.new_tensor(np.append(values, point[count:])))
         other.loss = math.inf
         return other

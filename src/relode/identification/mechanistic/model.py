@@ -37,11 +37,12 @@ from relode.identification.mechanistic.simulator import KernelSimulator, method_
 from relode.identification.mechanistic.step import EquationStep
 from relode.identification.mechanistic.timeline import timeline_of
 from relode.identification.mechanistic.wild import describe
-from relode.identification.model import FittedModel, Forecast, called_from_python
+from relode.identification.model import FittedModel, Forecast
 from relode.identification.records.holds import bridged
 from relode.identification.records.reading import read_records
 from relode.identification.records.record import Record, where_among
 from relode.identification.rest import SteadyState
+from relode.naming import python_names
 
 Field = TypeVar("Field", bound=Equations)
 # Of the smallest measurement over the largest. Where all count alike, a state must be right down to this share of that.
@@ -203,9 +204,7 @@ class EquationModel(FittedModel):
         return SteadyState(points.linearised(rest.state, inputs)[0], rest.is_stable)
 
     def linearize(self, u: Any = None, state: ArrayLike | None = None, record: str | None = None) -> Any:
-        from scipy.signal import StateSpace
-
-        with called_from_python() as doubts:
+        with python_names():
             points = self._operating_points(self._chosen(record))
             inputs = points.inputs(u)
             about = (
@@ -213,16 +212,15 @@ class EquationModel(FittedModel):
                 if state is None
                 else checked_point("state", state, points.field.states)
             )
-            self.warn_of_delays(doubts.append)
-        return StateSpace(*points.linearised(about, inputs)[1])
+        return self.with_dead_times(*points.linearised(about, inputs)[1])
 
-    def step(self) -> EquationStep:
+    def undelayed_step(self) -> EquationStep:
         if self.facts.gap is None:
             raise InputError("The training's times span decades, so no step suits them. Use action=predict.")
         remarks = ["The step gives no dose: add it to the state."] if self.system.doses else []
         if len(self.labels) > 1 and (own := [x.name for x in self.unknowns.each if x.scope == "record"]):
             remarks.append(f"It has the training records' typical {', '.join(map(str, own))}.")
-        return EquationStep(self._operating_points(None), self.facts.gap, self.delays, remarks)
+        return EquationStep(self._operating_points(None), self.facts.gap, remarks)
 
     def check_label(self, label: str) -> None:
         if label not in self.labels:

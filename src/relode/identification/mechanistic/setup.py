@@ -120,6 +120,7 @@ def check_options(request: Request) -> None:
         setting("model.latent"): (model.latent is not None, "They name all their states."),
         setting("model.ensemble"): ((model.ensemble or 1) > 1, "Their band comes from the standard errors."),
         setting("model.neural_term"): (model.neural_term, "Write net(…) where a term is unknown."),
+        setting("model.effort"): (model.effort is not None, "Their search ends when its starts agree."),
         f"solver={ode.solver.kind}": (ode.solver.kind == "leapfrog", "Leave the solver out."),
         "solver.per_sample=false": (ode.solver.per_sample is False, "Each record takes its own steps."),
         f"gradient={ode.gradient.kind}": (

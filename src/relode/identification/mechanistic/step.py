@@ -9,7 +9,7 @@ from torch import Tensor
 
 from relode.errors import InputError
 from relode.identification.mechanistic.operating import OperatingPoints
-from relode.identification.step import LONGEST, Step, about_inputs, runge_kutta_step
+from relode.identification.step import LONGEST, Step, about_holds, runge_kutta_step
 from relode.ode.methods.tableaus import TABLEAUS
 
 ACCURACY = 1e-6  # of a state's size, by which twice as many steps may still change the longest
@@ -19,11 +19,9 @@ MOST_STEPS = 512
 class EquationStep(Step):
     """The state is that of the equations. It takes as many steps of rk4 as the training's states need."""
 
-    def __init__(
-        self, operating: OperatingPoints, gap: float, delays: dict[str, float], remarks: list[str]
-    ) -> None:
+    def __init__(self, operating: OperatingPoints, gap: float, remarks: list[str]) -> None:
         super().__init__()
-        self.operating, self.field, self.delays, self._remarks = operating, operating.field, delays, remarks
+        self.operating, self.field, self._remarks = operating, operating.field, remarks
         self.longest, self.width = LONGEST * gap, operating.width
         states, inputs, steps = self.probes()
         sizes, before = states.abs().amax(0).clamp(min=1e-300), None
@@ -68,11 +66,10 @@ class EquationStep(Step):
             "outputs": facts.outputs,
             "state": self.field.states,
             "longest_dt": self.longest,
-            "delays": self.delays,
         }
         with contextlib.suppress(InputError):
             about |= {"rest": self.operating.rest(inputs).state.tolist(), "rest_inputs": inputs.tolist()}
         return about
 
     def remarks(self) -> list[str]:
-        return [*about_inputs(self.delays, self.operating.facts.holds), *self._remarks]
+        return [*about_holds(self.operating.facts.holds), *self._remarks]

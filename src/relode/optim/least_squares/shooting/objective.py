@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from relode.errors import SolveError
 from relode.ode.integrator import Integrator
+from relode.optim.least_squares.shooting.output_map import OutputMap
 from relode.optim.least_squares.shooting.schur import Bordered, on_one_thread
-from relode.optim.least_squares.shooting.windows import Direct, Windows, alike, as_array
-from relode.optim.objective import Objective, assign, trainable
+from relode.optim.least_squares.shooting.windows import Batch, Direct, Windows, alike, as_array
+from relode.optim.objective import Objective, assign, flatten, trainable
 
 # Jacobians of up to so many entries are kept, to correct each step for curvature.
 KEPT_ENTRIES = 2**25
@@ -47,7 +48,8 @@ class Residuals(NamedTuple):
 class Shooting(Objective):
     """(Σ ‖outputs − data‖² + continuity·Σ ‖end of a window − start of the next‖² + prior) / cells + decay.
 
-    The outputs are the leading components of the state. The unknowns are `starts`, then the field's weights.
+    The outputs are the leading components of the state, or what the `output_map` makes of it. The unknowns are
+    `starts`, then the field's weights, then the map's.
     """
 
     def __init__(
@@ -59,10 +61,13 @@ class Shooting(Objective):
         continuity: float,
         decay: Decay | None = None,
         prior: StatePrior | None = None,
+        output_map: OutputMap | None = None,
     ) -> None:
         super().__init__()
         self.starts, self.field = nn.Parameter(starts.detach().clone()), field
-        self.windows, self.integrator, self.prior, self.weights = windows, integrator, prior, trainable(field)
+        self.windows, self.integrator, self.prior, self.output_map = windows, integrator, prior, output_map
+        self.weights = [*trainable(field), *(trainable(output_map) if output_map else ())]
+        self.field_weights = sum(map(torch.numel, trainable(field)))
         nothing = starts.new_zeros(sum(map(torch.numel, self.weights)))
         self.decay = decay or Decay(nothing, nothing, nothing.bool())
         self.decay_roots, self.anchor = (
@@ -94,7 +99,10 @@ class Shooting(Objective):
         )
         root, offsets = (alike(point, as_array(part)) for part in prior) if prior else (None, None)
         return Residuals(
-            [batch.residuals(states) for batch, states in zip(self.windows.batches, solutions, strict=True)],
+            [
+                batch.residuals(self._outputs(batch, states, weights))
+                for batch, states in zip(self.windows.batches, solutions, strict=True)
+            ],
             alike(point, self.links) * (ends[:-1] - starts[1:]),
             starts[:0] if root is None else starts[self.windows.leading] @ root.T - offsets,
             alike(point, self.decay_roots) * (weights - alike(point, self.anchor)),
@@ -107,7 +115,9 @@ class Shooting(Objective):
             solutions = []
             for batch, (solve, fixed, evaluations) in zip(batches, self._direct, strict=True):
                 self.integrator.stats.forward_evaluations += evaluations
-                solutions.append(_finite(solve.states(np.append(weights, fixed), starts[batch.span])))
+                solutions.append(
+                    _finite(solve.states(np.append(weights[: self.field_weights], fixed), starts[batch.span]))
+                )
             return self.residuals(point, solutions)
         before = self.point()
         try:
@@ -120,19 +130,56 @@ class Shooting(Objective):
             assign(self.unknowns, self.starts.new_tensor(before))
 
     def differentiate(self, index: int, point: np.ndarray) -> list[np.ndarray]:
-        """`Batch.differentiate` of that batch, at the present `point`."""
+        """Of that batch at the present `point`: its states, its outputs, and the derivatives of those outputs and of its
+        last state by (weights, start)."""
         batch, (starts, weights) = self.windows.batches[index], self._parted(point)
+        rows = starts.shape[1] if self.output_map and self.output_map.units else batch.mask.shape[2]
+        states, derivatives, final = self._sensitivities(index, starts, weights[: self.field_weights], rows)
+        if self.output_map:
+            x, u = (torch.from_numpy(values.swapaxes(0, 1)) for values in (states, batch.inputs))
+            by_state, by_weights = self.output_map.derivatives(x, u, self._map_weights(weights))
+            if by_state is not None:
+                derivatives = (by_state @ torch.from_numpy(derivatives)).numpy()
+            if count := len(weights) - self.field_weights:
+                derivatives, final = (
+                    np.concatenate(
+                        [matrix[..., : self.field_weights], new, matrix[..., self.field_weights :]], -1
+                    )
+                    for matrix, new in (
+                        (derivatives, by_weights.numpy()),
+                        (final, np.zeros((*final.shape[:2], count))),
+                    )
+                )
+        return [states, self._outputs(batch, states, weights), derivatives, final]
+
+    def _sensitivities(
+        self, index: int, starts: np.ndarray, weights: np.ndarray, rows: int
+    ) -> list[np.ndarray]:
+        """`Batch.differentiate`, on the kernels without its preparations."""
+        batch, width = self.windows.batches[index], starts.shape[1]
         if not self._direct:
-            return list(map(as_array, batch.differentiate(self.field, self.starts, self.integrator)))
-        (solve, fixed, evaluations), stats, width = (
-            self._direct[index],
-            self.integrator.stats,
-            starts.shape[1],
-        )
-        stats.forward_evaluations += evaluations
-        stats.backward_evaluations += evaluations * width
-        states, *matrices = solve.jacobian(np.append(weights, fixed), starts[batch.span], batch.mask.shape[2])
+            return list(map(as_array, batch.differentiate(self.field, self.starts, self.integrator, rows)))
+        solve, fixed, evaluations = self._direct[index]
+        self.integrator.stats.forward_evaluations += evaluations
+        self.integrator.stats.backward_evaluations += evaluations * width
+        states, *matrices = solve.jacobian(np.append(weights, fixed), starts[batch.span], rows)
         return [_finite(states), *(as_array(matrix[..., -len(weights) - width :]) for matrix in matrices)]
+
+    def _outputs(self, batch: Batch, states: Any, weights: Any) -> Any:
+        """Tensors or arrays."""
+        if not self.output_map:
+            return states[..., : batch.mask.shape[2]]
+        if isinstance(states, Tensor):
+            return self.output_map(states, states.new_tensor(batch.inputs))
+        x, u = torch.from_numpy(states), torch.from_numpy(batch.inputs)
+        return self.output_map(x, u, self._map_weights(weights)).numpy()
+
+    def _map_weights(self, weights: np.ndarray) -> Tensor:
+        assert self.output_map
+        is_fitted = len(weights) > self.field_weights
+        return torch.from_numpy(
+            weights[self.field_weights :] if is_fitted else as_array(flatten(self.output_map.parameters()))
+        )
 
     @cached_property
     def _direct(self) -> list[Direct]:
@@ -167,11 +214,11 @@ class LocalModel:
         self.jacobians: list[np.ndarray] = []
         solutions, finals, pulls = [], [], []
         for index, batch in enumerate(windows.batches):
-            states, derivatives, final = objective.differentiate(index, self.point)
-            derivatives *= batch.active(states).swapaxes(0, 1)[..., None]
+            states, outputs, derivatives, final = objective.differentiate(index, self.point)
+            derivatives *= batch.active(outputs).swapaxes(0, 1)[..., None]
             jacobian = derivatives.reshape(len(derivatives), -1, derivatives.shape[-1])
             system.add_rows(batch.span, jacobian)
-            pulls.append(_pull(jacobian, batch.residuals(states)))
+            pulls.append(_pull(jacobian, batch.residuals(outputs)))
             solutions.append(states)
             finals.append(final)
             self.jacobians += [jacobian] if self.count and entries <= KEPT_ENTRIES else []

@@ -13,13 +13,14 @@ from relode.ode.drive import row_coefficients
 class Track:
     """`times` (rows,) never fall, and `outputs` (rows, k) are NaN where missing.
 
-    `drive` (rows, degree + 1, inputs) holds the inputs from each row to the next, as `Drive` does, so that a
+    `drive` (rows, degree + 1, inputs) holds the `inputs` from each row to the next, as `Drive` does, so that a
     slice of a track has the very same inputs. `limits` (2, k) are the lowest and the highest value that each output
     can show: a measurement there only says that the state is at least that far out.
     """
 
     times: np.ndarray
     outputs: np.ndarray
+    inputs: np.ndarray
     drive: np.ndarray
     limits: np.ndarray
 
@@ -32,13 +33,13 @@ class Track:
         holds: Sequence[str],
         limits: np.ndarray,
     ) -> "Track":
-        return cls(times, outputs, row_coefficients(times, inputs, holds), limits)
+        return cls(times, outputs, inputs, row_coefficients(times, inputs, holds), limits)
 
     def __len__(self) -> int:
         return len(self.times)
 
     def __getitem__(self, rows: slice) -> "Track":
-        return Track(self.times[rows], self.outputs[rows], self.drive[rows], self.limits)
+        return Track(self.times[rows], self.outputs[rows], self.inputs[rows], self.drive[rows], self.limits)
 
     @property
     def measured(self) -> np.ndarray:
@@ -53,7 +54,7 @@ class Track:
         means = (self.drive / np.arange(1, self.drive.shape[1] + 1)[:, None]).sum(1)
         drive = np.zeros_like(self.drive[kept])
         drive[:, 0] = np.add.reduceat(means * gaps[:, None], kept) / np.add.reduceat(gaps, kept)[:, None]
-        return Track(self.times[kept], self.outputs[kept], drive, self.limits)
+        return Track(self.times[kept], self.outputs[kept], self.inputs[kept], drive, self.limits)
 
 
 class Tracks:
@@ -61,9 +62,9 @@ class Tracks:
 
     def __init__(self, tracks: Iterable[Track], like: Tensor) -> None:
         self.each, self.like = list(tracks), like
-        self.times, self.outputs, self.drive = (
+        self.times, self.outputs, self.inputs, self.drive = (
             np.concatenate([getattr(track, name) for track in self.each])
-            for name in ("times", "outputs", "drive")
+            for name in ("times", "outputs", "inputs", "drive")
         )
         self.sizes = np.array([len(track) for track in self.each])
         self.lasts = self.sizes.cumsum() - 1
@@ -73,14 +74,6 @@ class Tracks:
 
     def __len__(self) -> int:
         return len(self.times)
-
-    @property
-    def inputs(self) -> np.ndarray:
-        return self.drive[:, 0]
-
-    def shown(self, states: Tensor) -> np.ndarray:
-        """The outputs that would be measured at these states."""
-        return states[:, : self.outputs.shape[1]].numpy(force=True).clip(*self.limits)
 
     def bridged(self, delay: float = 0.0) -> np.ndarray:
         """The outputs `delay` later, interpolated. It serves first guesses of states, and is never fitted."""

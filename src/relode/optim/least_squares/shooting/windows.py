@@ -51,7 +51,7 @@ class Batch:
         wanted = firsts + np.arange(max((lasts - firsts).max(), 1) + 1)[:, None]
         rows = np.minimum(wanted, lasts)
         owned = wanted < lasts + np.isin(lasts, tracks.lasts)
-        outputs = tracks.outputs[rows]
+        outputs, self.inputs = tracks.outputs[rows], tracks.inputs[rows]
         self.times, self.owned = tracks.times[rows], torch.from_numpy(owned).to(like.device)
         self.mask, self.targets = (owned[..., None] & ~np.isnan(outputs)) * 1.0, np.nan_to_num(outputs)
         sides = (outputs >= tracks.limits[1]) * 1.0 - (outputs <= tracks.limits[0])
@@ -104,22 +104,21 @@ class Batch:
         return Direct(self._repeated[key], np.concatenate([[], *numbers], None), scheme.evaluations)
 
     def differentiate(
-        self, field: nn.Module, starts: Tensor, integrator: Integrator
+        self, field: nn.Module, starts: Tensor, integrator: Integrator, rows: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The states, and the derivatives of the outputs and of the last state by (weights, start)."""
+        """The states, and the derivatives of their first `rows` components and of the last state by (weights, start)."""
         starts = starts[self.span]
         scheme = self.scheme(field, starts, integrator.solver)
-        return trajectory_jacobian(scheme, starts, self.mask.shape[2], integrator.backend, integrator.stats)
+        return trajectory_jacobian(scheme, starts, rows, integrator.backend, integrator.stats)
 
-    def active(self, states: Tensor | np.ndarray) -> np.ndarray:
-        """`mask`, without the saturated cells whose state is beyond the limit, as it may be."""
+    def active(self, outputs: Tensor | np.ndarray) -> np.ndarray:
+        """`mask`, without the saturated cells whose output is beyond the limit, as it may be."""
         if self.sides is None:
             return self.mask
-        return self.mask * (self.sides * (as_array(states)[..., : self.mask.shape[2]] - self.targets) <= 0)
+        return self.mask * (self.sides * (as_array(outputs) - self.targets) <= 0)
 
-    def residuals(self, states: Any) -> Any:
-        errors = states[..., : self.mask.shape[2]] - alike(states, self.targets)
-        return errors * alike(states, self.active(states))
+    def residuals(self, outputs: Any) -> Any:
+        return (outputs - alike(outputs, self.targets)) * alike(outputs, self.active(outputs))
 
 
 class Windows:

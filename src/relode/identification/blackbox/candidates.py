@@ -1,0 +1,283 @@
+"""Models of any size, fitted to the folds of one sample and scored by free simulation of their validation rows."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import numpy as np
+import torch
+from torch import nn
+
+from relode.errors import SolveError
+from relode.identification.blackbox.budget import Budget, step_cost
+from relode.identification.blackbox.folds import Sample, make_folds
+from relode.identification.blackbox.linear import Linear
+from relode.identification.blackbox.member import Forecasts, Member, frozen
+from relode.identification.blackbox.member_fit import (
+    STRENGTH,
+    FitOptions,
+    MemberFit,
+    WindowLevel,
+    start_network,
+    start_output_map,
+)
+from relode.identification.blackbox.physical import start_equations
+from relode.identification.blackbox.preparation import Timing
+from relode.identification.blackbox.scales import MEMORY, roughness
+from relode.identification.blackbox.spec import MOST_LATENT, ModelSpec, Size
+from relode.identification.blackbox.subspace import delayed
+from relode.identification.blackbox.term_fit import TermFit
+from relode.identification.blackbox.terms import TermField
+from relode.identification.blackbox.units import Physical
+from relode.identification.blackbox.validation import WORST, Errors
+from relode.identification.linear_algebra import column_means
+from relode.ode.fields import MLPField
+from relode.ode.integrator import Integrator
+from relode.optim.least_squares.shooting import Tracks
+from relode.optim.stages.stage import Outcome, Stage
+
+GOOD_ENOUGH = 1e-4  # deviations: a validation error under this ends the search
+NOISE_SHARE = 0.1  # of the validation error: the least that is taken for noise, unless the data are smoother
+NEAR_FIT = 1.5  # a validation error within so many times the training error shows no overfitting
+# The share by which a candidate must lower the validation error. Fits of one size differ by a tenth through luck.
+LARGER_MARGIN = 0.2  # for more states or units
+EARLY_MARGIN = 0.3  # for windows shorter than the longest, which are what will be asked of the model
+LINEAR_MARGIN = 0.05  # for a nonlinear field to count as better than the linear ODE
+POOR = (
+    0.5  # deviations: a model with a larger error explains so little that it may lack several states at once
+)
+FIRST_VARIANCE = 0.1  # taken for a field that has not been fitted yet
+LINEAR_SHARE = 0.25  # of the search's usual work, after which the linear ODE gets no further state
+LINEAR_STEPS, ESTIMATING_STEPS = 8, 10  # about: of a linear ODE at each level, and to estimate states
+FAR_CLOSER = 0.25  # of the squared error of a fit to the training rows: half the error
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A way to fit, and the fits that it gave on the folds of its `source`.
+
+    Terms were selected by a fit on all rows, the `whole`.
+    """
+
+    source: "Candidates"
+    size: Size
+    levels: list[WindowLevel]
+    fits: list[MemberFit]
+    errors: Errors
+    whole: MemberFit | None = None
+    work: float = 0.0
+
+    @property
+    def variance(self) -> float:
+        return float(np.mean([fit.variance for fit in self.fits]))
+
+    @cached_property
+    def leaves_noise(self) -> bool:
+        return 2 * sum(fit.residuals().are_noise(self.source.scale.rows) for fit in self.fits) > len(
+            self.fits
+        )
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether nothing is left to learn: the fits leave only noise, and simulate about as well as they fit."""
+        score = self.errors.score
+        return score < GOOD_ENOUGH or (score < NEAR_FIT * self.variance**0.5 and self.leaves_noise)
+
+    def is_better(self, other: "Choice", margin: float) -> bool:
+        """The margin is against luck, so it is waived for a fit that is far closer, or that alone leaves only noise."""
+        explains_more = self.variance < FAR_CLOSER * other.variance or (
+            self.leaves_noise and not other.leaves_noise
+        )
+        return self.errors.beats(other.errors, min(margin, 0) if explains_more else margin)
+
+
+Choosing = Generator[Stage, Outcome, Choice]
+
+
+class Candidates:
+    """For inputs of this `timing`. `plain` is the integrator of the linear ODE, and `fixed` that which estimates states.
+
+    `leading` is the choice that has validated best so far, even if its training was not over.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        timing: Timing,
+        sample: Sample,
+        optimizer: str,
+        folds: int,
+        budget: Budget | None,
+    ) -> None:
+        self.spec, self.timing, self.sample, self.budget = spec, timing, sample, budget or Budget()
+        self.scale = scale = spec.scale.thinned(sample.stride)
+        self.options = FitOptions(
+            optimizer, spec.thinned(sample.stride), scale.rows, spec.ensemble.decay, budget=budget
+        )
+        self.plain, self.memories = spec.plain(scale), scale.memories
+        self.fixed = (
+            self.plain if spec.ode.solver.adaptive else replace(self.options.integrator, gradient="direct")
+        )
+        self.tracks = Tracks(sample.tracks, spec.like)
+        self.folds = make_folds(sample, scale, folds, spec.like)
+        self.lengths = scale.lengths(min(int(self.tracks.sizes.max()) - 1, spec.longest_window))
+        self.roughness = roughness(sample.tracks)
+        self.linear, self.linear_choice = cache(self._linear), cache(self._linear_choice)
+        self.leading: Choice | None = None
+
+    def constant(self) -> Errors:
+        means = [np.nan_to_num(column_means(fold.train.outputs)) for fold in self.folds]
+        return Errors(
+            [mean - fold.forecasts.targets for mean, fold in zip(means, self.folds, strict=True)], self.folds
+        )
+
+    def best_linear(self) -> Choice:
+        """With the best number of hidden states, and with a feedthrough if that helps."""
+        best = self._linear_of_best_order(Size.linear(0, has_feedthrough=False))
+        if self.spec.may_map_outputs and self.tracks.inputs.size:
+            direct = self.linear_choice(Size.linear(best.size.latent, has_feedthrough=True))
+            if direct.is_better(best, 2 * LINEAR_MARGIN):
+                other = self._linear_of_best_order(Size.linear(0, has_feedthrough=True))
+                best = direct if direct.is_better(other, LARGER_MARGIN) else other
+        return best
+
+    def simplest_linear(self, sizes: Sequence[Size]) -> Choice:
+        """The first of these sizes that no later one clearly beats."""
+        best, *others = map(self.linear_choice, sizes)
+        for other in others:
+            best = other if other.is_better(best, LARGER_MARGIN) else best
+        return best
+
+    def _linear_choice(self, size: Size) -> Choice:
+        fits = [self.linear(fold.train, size.latent, size.starts_with_feedthrough) for fold in self.folds]
+        errors = self.validate([fit.member for fit in fits], self.plain, self.plain)
+        own = [
+            MemberFit("", x.member, fold.train, x.states, x.variance)
+            for x, fold in zip(fits, self.folds, strict=True)
+        ]
+        return Choice(self, size, [WindowLevel(self.lengths[-1])], own, errors)
+
+    def begin(self, name: str, size: Size, tracks: Tracks) -> MemberFit:
+        """A new model: a user's at their own parameters, and any other as the linear ODE where it can hold one."""
+        member = self.spec.model(size).members[0]
+        assert isinstance(member, Member)
+        field = member.field
+        if isinstance(field, Physical):
+            if isinstance(field.neural, MLPField):
+                start_network(field.neural, None)
+            with frozen(field.neural or nn.Identity()):
+                start = start_equations(field, tracks, self.lengths[0], self.fixed)
+            return MemberFit(name, member, tracks, *start)
+        if not (
+            isinstance(field, TermField)
+            or (isinstance(field, MLPField) and (field.chain.linear or len(field.chain.sizes) == 2))
+        ):
+            states = tracks.like.new_tensor(delayed(tracks, size.latent))
+            return MemberFit(name, member, tracks, states, FIRST_VARIANCE)
+        # A linear ODE that has been fitted spends its weak modes on what is nonlinear, and they are lost to a network.
+        is_fitted = not (size.is_network and self.options.budget and self.options.optimizer == "gauss_newton")
+        linear = self.linear(tracks, size.latent, size.starts_with_feedthrough, is_fitted)
+        start_output_map(member, linear)
+        if isinstance(field, TermField):
+            return TermFit.from_linear(name, member, tracks, linear, self.spec.units.zeros)
+        start_network(field, linear)
+        return MemberFit(name, member, tracks, linear.states, linear.first_variance)
+
+    def grow(self, size: Size, may_stop: bool = True, strength: float = STRENGTH) -> Choosing:
+        """Fit every fold on growing windows."""
+        fits = [
+            self.begin(f"validating {size.latent} hidden states", size, fold.train) for fold in self.folds
+        ]
+        return (
+            yield from self.lengthen(
+                Choice(self, size, [], fits, self.constant()), self.lengths, may_stop, strength
+            )
+        )
+
+    def widened(self, fit: MemberFit, size: Size) -> MemberFit:
+        """A copy with more units, which add nothing at first."""
+        wider = self.begin(fit.name, size, fit.tracks)
+        wider.take_weights(fit)
+        return wider
+
+    def widen(self, choice: Choice, size: Size) -> Choosing:
+        fits = [self.widened(fit, size) for fit in choice.fits]
+        return self.extend(
+            replace(choice, size=size, fits=fits, levels=choice.levels[:-1]), choice.levels[-1]
+        )
+
+    def lengthen(
+        self, first: Choice, lengths: Sequence[int], may_stop: bool = True, strength: float = STRENGTH
+    ) -> Choosing:
+        """Shorter windows are chosen only if they validate far better, as in chaos, and if they span a cycle."""
+        best = latest = first
+        for length in lengths:
+            noise = min(NOISE_SHARE * min(latest.errors.score, 1), self.roughness) ** 2
+            latest = yield from self.extend(latest, WindowLevel(length, strength, noise))
+            is_long = may_stop and best.levels and best.levels[-1].length >= MEMORY * self.scale.rows
+            if not (is_long and best.errors.beats(latest.errors, EARLY_MARGIN)):
+                best = latest
+        return best
+
+    def extend(self, choice: Choice, level: WindowLevel) -> Choosing:
+        fits, before = [fit.copy() for fit in choice.fits], self.budget.spent
+        for fit in fits:
+            yield from fit.train(level, self.options)
+            fit.member.learn_prior(fit.states, fit.tracks, fit.variance, self.sample.whole)
+        errors = self.validate([fit.member for fit in fits], self.fixed, self.options.integrator)
+        work = choice.work + self.budget.spent - before
+        extended = replace(choice, levels=[*choice.levels, level], fits=fits, errors=errors, work=work)
+        if self.leading is None or errors.beats(self.leading.errors, 0):
+            self.leading = extended
+        return extended
+
+    def validate(self, members: list[Member], fixed: Integrator, integrator: Integrator) -> Errors:
+        pairs = zip(members, self.folds, strict=True)
+        return Errors([self._misses(x, fold.forecasts, fixed, integrator) for x, fold in pairs], self.folds)
+
+    def validate_alone(self, member: Member) -> float:
+        """The mean squared error of one member's forecasts for all folds."""
+        misses = self._misses(member, self._all_forecasts, self.fixed, self.options.integrator)
+        return float(np.nanmean(misses.clip(-WORST, WORST) ** 2))
+
+    def _linear_of_best_order(self, first: Size) -> Choice:
+        """An oscillation needs two states more at once."""
+        best, end = self.linear_choice(first), self.budget.spent + LINEAR_SHARE * self.budget.usual
+        for latent in range(1, MOST_LATENT + 1):
+            is_far = latent > best.size.latent + (2 if best.errors.score < POOR else 4)
+            if is_far or best.is_settled or (latent > 1 and self.budget.spent >= end):
+                break
+            other = self.linear_choice(best.size._replace(latent=latent))
+            best = other if other.is_better(best, LARGER_MARGIN) else best
+        return best
+
+    def _linear(self, tracks: Tracks, latent: int, has_feedthrough: bool, is_fitted: bool = True) -> Linear:
+        lengths = self.lengths if is_fitted else []
+        linear = Linear(tracks, latent, has_feedthrough, lengths, self.plain, self.scale.step)
+        member = linear.member
+        member.learn_prior(linear.states, tracks, linear.variance, self.sample.whole)
+        self.budget.spent += (
+            LINEAR_STEPS * len(lengths) * step_cost(tracks, member.root.numel(), member.width)
+        )
+        return linear
+
+    @cached_property
+    def _all_forecasts(self) -> Forecasts:
+        own = [fold.forecasts for fold in self.folds]
+        return Forecasts(
+            [x for f in own for x in f.tracks], [x for f in own for x in f.warmups], self.spec.like
+        )
+
+    @torch.no_grad()
+    def _misses(
+        self, member: Member, forecasts: Forecasts, fixed: Integrator, integrator: Integrator
+    ) -> np.ndarray:
+        self.budget.spent += ESTIMATING_STEPS * step_cost(forecasts.warm, member.width, member.width)
+        try:
+            return (
+                member.shown(member.forecast(forecasts, self.memories, fixed, integrator)[1], forecasts.free)
+                - forecasts.targets
+            )
+        except SolveError:
+            return math.inf - forecasts.targets

@@ -1,0 +1,86 @@
+"""How the inputs run between rows and how late they act, as the linear ODE shows it."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from relode.identification.blackbox.candidates import LINEAR_MARGIN, Candidates, Choice
+from relode.identification.blackbox.delays import guess_delays
+from relode.identification.blackbox.preparation import Preparation, Timing
+from relode.identification.blackbox.spec import Size
+
+LEAST_DELAY = 2  # rows; a hidden state does as well for less, and feedback feigns as much
+MOST_SHIFTS = 6  # rows by which a guessed dead time is moved
+MOST_SINGLE = 2  # inputs whose holds are tried one by one. Those of more are changed all at once.
+
+
+class Timings:
+    """`candidates` gives those of any timing."""
+
+    def __init__(self, data: Preparation, candidates: Callable[[Timing], Candidates]) -> None:
+        self.data, self.candidates = data, cache(candidates)
+        self.doubtful_delays: list[
+            tuple[float, ...]
+        ] = []  # none and those found, if the linear ODE cannot decide
+
+    def best_linear(self, first: Timing) -> Choice:
+        """Another timing is kept if it makes the linear ODE clearly better, or about as good with less."""
+        best = self.candidates(first).best_linear()
+        for source in self.others(best.source):
+            sizes = [
+                Size.linear(max(best.size.latent - 1, 0), False),
+                Size.linear(best.size.latent, False),
+                best.size,
+            ]
+            other = source.simplest_linear(sizes)
+            best = other if other.is_better(best, _margin(other, best)) else best
+        return self._delayed(best) if self.data.facts.finds_delays and self.data.units.acting else best
+
+    def others(self, source: Candidates) -> list[Candidates]:
+        """With one thing changed that is in doubt: a hold, or the dead times."""
+        doubtful, timing = self.data.doubtful_holds, source.timing
+        groups = [[column] for column in doubtful] if len(doubtful) <= MOST_SINGLE else [list(doubtful)]
+        changed = (
+            tuple(hold if column in group else own for column, own in enumerate(timing.holds))
+            for group in groups
+            for hold in doubtful[group[0]]
+        )
+        others = [timing._replace(holds=holds) for holds in changed if holds != timing.holds]
+        others += [timing._replace(delays=own) for own in self.doubtful_delays if own != timing.delays]
+        return [*map(self.candidates, others)]
+
+    def _delayed(self, linear: Choice) -> Choice:
+        """Dead times that are only about as good stay in doubt, since what is nonlinear may hide most of their gain."""
+        plain, gap = linear.source, self.data.facts.gap or 0
+        stride, rows = plain.sample.stride, np.zeros(len(self.data.facts.inputs))
+        rows[self.data.units.acting] = stride * guess_delays(plain.tracks.each, plain.tracks.bridged())
+        if rows.max() < LEAST_DELAY * stride:
+            return linear
+
+        def delayed(rows: np.ndarray) -> Candidates:
+            return self.candidates(plain.timing._replace(delays=tuple((rows * gap).tolist())))
+
+        def error(rows: np.ndarray) -> float:
+            source = delayed(rows)
+            return source.linear(source.tracks, size.latent, size.starts_with_feedthrough).variance
+
+        sizes = [linear.size._replace(latent=latent) for latent in range(linear.size.latent + 2)]
+        size = delayed(rows).simplest_linear(sizes).size
+        for column in np.flatnonzero(rows):
+            for shift in stride * np.outer([-1, 1], np.arange(len(rows)) == column):
+                for _ in range(MOST_SHIFTS):
+                    if (rows + shift).min() < 0 or error(rows + shift) >= error(rows):
+                        break
+                    rows = rows + shift
+        other = delayed(rows).simplest_linear(sizes)
+        if rows.any() and other.is_better(linear, _margin(other, linear)):
+            return other
+        if rows.max() > LEAST_DELAY * stride and other.variance < linear.variance:
+            self.doubtful_delays = [plain.timing.delays, other.source.timing.delays]
+        return linear
+
+
+def _margin(other: Choice, best: Choice) -> float:
+    own, usual = ((x.size.latent, x.size.starts_with_feedthrough) for x in (other, best))
+    return -LINEAR_MARGIN if own < usual else 2 * LINEAR_MARGIN
