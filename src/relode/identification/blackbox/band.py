@@ -23,12 +23,14 @@ FORGETTING = 8.0  # time units in which an error made outside the training data 
 
 class Paths(NamedTuple):
     """A simulation in scaled units. For each row and component its `outputs`, the members' `spread`, and the error
-    that the `start` causes; for each row its `excess` over the training ranges and its `horizon`."""
+    that the `start` causes; for each row its `excess` over the training ranges, whether it lies in one of the
+    `holes` between the training states, and its `horizon`."""
 
     outputs: np.ndarray
     spread: np.ndarray
     start: np.ndarray
     excess: np.ndarray
+    holes: np.ndarray
     horizons: np.ndarray
 
 
@@ -68,6 +70,16 @@ def faded(excess: np.ndarray, horizons: np.ndarray) -> np.ndarray:
     """The largest excess so far in one track, less what has faded."""
     with np.errstate(divide="ignore"):
         return np.exp(np.maximum.accumulate(np.log(excess) + horizons / FORGETTING) - horizons / FORGETTING)
+
+
+def lasting(flags: np.ndarray, horizons: np.ndarray) -> np.ndarray:
+    """Those of one track's flags around which most rows have one too. A passing visit does little harm."""
+    counts = np.append(0, np.cumsum(flags))
+    first, last = (
+        np.searchsorted(horizons, horizons + sign * FORGETTING, side)
+        for sign, side in ((-1, "left"), (1, "right"))
+    )
+    return flags & (2 * (counts[last] - counts[first]) > last - first)
 
 
 def start_errors(

@@ -6,9 +6,9 @@ from relode.optim.least_squares.shooting import Tracks
 # of its Jacobian, and for each entry and state.
 STEP, PRODUCT, ENTRY = 2e-3, 3e-11, 6e-9
 # The search's usual work, and that within which the members must fit.
-SEARCH, MEMBERS = 10.0, 8.0
+SEARCH, MEMBERS = 12.0, 8.0
 # Records of more cells than the first can determine more, and get more work, up to so many times the usual.
-FEW_CELLS, MOST_GROWTH = 1000, 3
+FEW_CELLS, MOST_GROWTH = 1000, 2.5
 
 
 class OutOfTimeError(Exception):
@@ -33,9 +33,12 @@ class Budget:
         """Whether less than this share of the usual work is spent."""
         return self.spent < share * self.usual
 
+    def is_spent(self, after: float) -> bool:
+        return self.spent + after >= self.effort * self.usual
+
     @property
-    def is_spent(self) -> bool:
-        return not self.allows(self.effort)
+    def is_large(self) -> bool:
+        return self.usual > SEARCH
 
     @property
     def done(self) -> float:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -47,6 +48,7 @@ LINEAR_MARGIN = 0.05  # for a nonlinear field to count as better than the linear
 POOR = (
     0.5  # deviations: a model with a larger error explains so little that it may lack several states at once
 )
+CELLS_PER_STATE = 10  # in a window
 FIRST_VARIANCE = 0.1  # taken for a field that has not been fitted yet
 LINEAR_SHARE = 0.25  # of the search's usual work, after which the linear ODE gets no further state
 LINEAR_STEPS, ESTIMATING_STEPS = 8, 10  # about: of a linear ODE at each level, and to estimate states
@@ -81,8 +83,11 @@ class Choice:
     @property
     def is_settled(self) -> bool:
         """Whether nothing is left to learn: the fits leave only noise, and simulate about as well as they fit."""
-        score = self.errors.score
-        return score < GOOD_ENOUGH or (score < NEAR_FIT * self.variance**0.5 and self.leaves_noise)
+        score, fit = self.errors.score, self.fits[0]
+        cannot_overfit = score < NEAR_FIT * self.variance**0.5 or (
+            not self.size.is_network and fit.tracks.cells > CELLS_PER_STATE * len(fit.anchor)
+        )
+        return score < GOOD_ENOUGH or (cannot_overfit and self.leaves_noise)
 
     def is_better(self, other: "Choice", margin: float) -> bool:
         """The margin is against luck, so it is waived for a fit that is far closer, or that alone leaves only noise."""
@@ -92,6 +97,7 @@ class Choice:
         return self.errors.beats(other.errors, min(margin, 0) if explains_more else margin)
 
 
+Fit = TypeVar("Fit", bound=MemberFit)
 Choosing = Generator[Stage, Outcome, Choice]
 
 
@@ -135,18 +141,26 @@ class Candidates:
     def best_linear(self) -> Choice:
         """With the best number of hidden states, and with a feedthrough if that helps."""
         best = self._linear_of_best_order(Size.linear(0, has_feedthrough=False))
-        if self.spec.may_map_outputs and self.tracks.inputs.size:
+        if self.spec.may_map_outputs and self.tracks.inputs.size and not best.is_settled:
             direct = self.linear_choice(Size.linear(best.size.latent, has_feedthrough=True))
             if direct.is_better(best, 2 * LINEAR_MARGIN):
                 other = self._linear_of_best_order(Size.linear(0, has_feedthrough=True))
                 best = direct if direct.is_better(other, LARGER_MARGIN) else other
         return best
 
-    def simplest_linear(self, sizes: Sequence[Size]) -> Choice:
-        """The first of these sizes that no later one clearly beats."""
-        best, *others = map(self.linear_choice, sizes)
-        for other in others:
-            best = other if other.is_better(best, LARGER_MARGIN) else best
+    def nearest_linear(self, size: Size, may_grow: bool = True) -> Choice:
+        """From this size: with fewer states while that costs little, or else with more while that clearly helps."""
+        best = first = self.linear_choice(size)
+        for latent in reversed(range(size.latent)):
+            if best.is_better(other := self.linear_choice(size._replace(latent=latent)), LARGER_MARGIN):
+                break
+            best = other
+        for latent in range(size.latent + 1, MOST_LATENT + 1) if may_grow and best is first else ():
+            if best.is_settled or not (other := self.linear_choice(size._replace(latent=latent))).is_better(
+                best, LARGER_MARGIN
+            ):
+                break
+            best = other
         return best
 
     def _linear_choice(self, size: Size) -> Choice:
@@ -189,11 +203,24 @@ class Candidates:
         fits = [
             self.begin(f"validating {size.latent} hidden states", size, fold.train) for fold in self.folds
         ]
+        lengths = self.lengths_for(size.latent) if self.options.budget else self.lengths
         return (
             yield from self.lengthen(
-                Choice(self, size, [], fits, self.constant()), self.lengths, may_stop, strength
+                Choice(self, size, [], fits, self.constant()), lengths, may_stop, strength
             )
         )
+
+    def lengths_for(self, latent: int) -> list[int]:
+        """With none so short that the windows' own starts could explain the data, whatever the field."""
+        outputs = self.spec.units.measured
+        least = math.ceil(CELLS_PER_STATE * (outputs + latent) / outputs) if latent else 0
+        return [min(max(length, least), self.lengths[-1]) for length in self.lengths]
+
+    def taken_over(self, fit: Fit) -> Fit:
+        """A copy that goes on with all rows of this sample."""
+        moved = fit.moved(fit.name, self.tracks)
+        moved.states = fit.member.estimate(self.tracks, self.memories, self.fixed, steps=2)
+        return moved
 
     def widened(self, fit: MemberFit, size: Size) -> MemberFit:
         """A copy with more units, which add nothing at first."""
@@ -212,23 +239,27 @@ class Candidates:
     ) -> Choosing:
         """Shorter windows are chosen only if they validate far better, as in chaos, and if they span a cycle."""
         best = latest = first
-        for length in lengths:
+        for number, length in enumerate(lengths, start=1):
             noise = min(NOISE_SHARE * min(latest.errors.score, 1), self.roughness) ** 2
-            latest = yield from self.extend(latest, WindowLevel(length, strength, noise))
-            is_long = may_stop and best.levels and best.levels[-1].length >= MEMORY * self.scale.rows
-            if not (is_long and best.errors.beats(latest.errors, EARLY_MARGIN)):
+            is_due = number == len(lengths) or (
+                may_stop and lengths[number] > length >= MEMORY * self.scale.rows
+            )
+            latest = yield from self.extend(latest, WindowLevel(length, strength, noise), is_validated=is_due)
+            if is_due and (best is first or not best.errors.beats(latest.errors, EARLY_MARGIN)):
                 best = latest
         return best
 
-    def extend(self, choice: Choice, level: WindowLevel) -> Choosing:
-        fits, before = [fit.copy() for fit in choice.fits], self.budget.spent
+    def extend(self, choice: Choice, level: WindowLevel, is_validated: bool = True) -> Choosing:
+        """By one more stage. Unless it `is_validated`, it keeps the errors that it had."""
+        fits, before, errors = [fit.copy() for fit in choice.fits], self.budget.spent, choice.errors
         for fit in fits:
             yield from fit.train(level, self.options)
             fit.member.learn_prior(fit.states, fit.tracks, fit.variance, self.sample.whole)
-        errors = self.validate([fit.member for fit in fits], self.fixed, self.options.integrator)
+        if is_validated:
+            errors = self.validate([fit.member for fit in fits], self.fixed, self.options.integrator)
         work = choice.work + self.budget.spent - before
         extended = replace(choice, levels=[*choice.levels, level], fits=fits, errors=errors, work=work)
-        if self.leading is None or errors.beats(self.leading.errors, 0):
+        if is_validated and (self.leading is None or errors.beats(self.leading.errors, 0)):
             self.leading = extended
         return extended
 
@@ -253,7 +284,7 @@ class Candidates:
         return best
 
     def _linear(self, tracks: Tracks, latent: int, has_feedthrough: bool, is_fitted: bool = True) -> Linear:
-        lengths = self.lengths if is_fitted else []
+        lengths = sorted({*self.lengths_for(latent)}) if is_fitted else []
         linear = Linear(tracks, latent, has_feedthrough, lengths, self.plain, self.scale.step)
         member = linear.member
         member.learn_prior(linear.states, tracks, linear.variance, self.sample.whole)

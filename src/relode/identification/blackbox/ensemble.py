@@ -14,6 +14,7 @@ from relode.identification.blackbox.band import (
     Paths,
     at_horizons,
     faded,
+    lasting,
     start_errors,
 )
 from relode.identification.blackbox.member import Forecasts, Member
@@ -105,11 +106,14 @@ class Ensemble:
     ) -> Paths:
         """The members' `states`, without those that diverge. Each track is free from its row among the `origins`."""
         results, excesses, failure = [], [], ("blow-up", tracks.times[0])
+        holes, may_have_holes = np.zeros(len(tracks), bool), self.form in ("terms", "network")
         for member in members:
             try:
                 own = states(member)
                 results.append(member.along(own, tracks))
                 excesses.append(member.excess(own))
+                if len(results) == 1 and may_have_holes and member.knows_ranges:
+                    holes = member.is_in_a_hole(own)
             except SolveError as error:
                 failure = error.reason, error.time
         if not results:
@@ -124,7 +128,15 @@ class Ensemble:
         others = np.array(results[self.is_bootstrap and len(results) > 1 :])
         spread = MAD_TO_DEVIATION * np.median(np.abs(others - centre), axis=0)
         horizons = np.maximum(tracks.times - tracks.times[origins].repeat(tracks.sizes), 0)
-        return Paths(centre, spread, 0 * spread, self.centre(np.array(excesses)), horizons)
+        holes = np.concatenate([*map(lasting, *(np.split(x, tracks.firsts[1:]) for x in (holes, horizons)))])
+        return Paths(
+            outputs=centre,
+            spread=spread,
+            start=0 * spread,
+            excess=self.centre(np.array(excesses)),
+            holes=holes,
+            horizons=horizons,
+        )
 
     def errors(self, paths: Paths, tracks: Tracks, more_noise: np.ndarray | float = 0.0) -> np.ndarray:
         """The standard deviation of a reading's difference from the `paths` of these tracks.

@@ -147,8 +147,8 @@ class EnsembleFit:
         fit = search.widened(
             choice.fits[np.argsort(choice.errors.folds)[number % len(choice.fits)]], self.size
         )
-        fit.name, fit.tracks = name, search.tracks
-        fit.states = fit.member.estimate(search.tracks, search.memories, search.fixed, steps=2)
+        fit = search.taken_over(fit)
+        fit.name = name
         yield from fit.train(choice.levels[-1], search.options)
         return fit
 

@@ -190,7 +190,9 @@ class SeriesFitter:
             )
         metrics |= self.inferred
         if isinstance(best.member.field, TermField) and not (units.basis or units.logarithmic):
-            metrics["model/equations"] = units.equations(best.member.field, model.outputs, model.inputs)
+            metrics["model/equations"] = units.equations(
+                best.member.field, best.member.output_map, model.outputs, model.inputs
+            )
         stride, time = search.sample.stride, float(errors["model"].horizons.max()) * units.time
         rows = stride * sum(fold.rows for fold in search.folds)
         longest = stride * max(int(fold.forecasts.free.sizes.max()) - 1 for fold in search.folds)

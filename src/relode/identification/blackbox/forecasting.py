@@ -94,7 +94,7 @@ def forecast(
             sizes
         )
     errors = ensemble.errors(paths, tracks, more_noise=np.maximum(missed - usual**2, 0))
-    is_outside = (paths.excess > ensemble.margin) & (ensemble.form != "module")
+    is_outside = paths.holes | ((paths.excess > ensemble.margin) & (ensemble.form != "module"))
     doubts += about_simulation(is_outside, paths.spread.max(1), errors.min(1), is_misfit)
     # The warm-up's rows are fitted, so a doubt about them alone would show as a misfit.
     is_free = np.arange(len(tracks)) >= (

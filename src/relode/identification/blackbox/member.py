@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 from relode.errors import SolveError
@@ -20,6 +21,8 @@ from relode.optim.objective import trainable
 # From this many records on, their first states say more about a new record's than the other states do.
 MANY_RECORDS = 4
 POINTS = 128  # training states that a member keeps, beside the extremes
+# A hole is so many times as wide as the gaps between those states, and at least this share of their ranges.
+HOLE_SPACINGS, LEAST_HOLE = 3, 0.1
 TRIED_STARTS, TRIED_ROWS = (
     16,
     32,
@@ -171,6 +174,7 @@ class Member(nn.Module):
             self._first_guess(tracks, offsets, integrator),
             StatePrior(root, offsets[tracks.firsts]),
         )
+        lengths = lengths[-1:] if self.output_map and self.output_map.units else lengths
         with frozen(self):
             for windows in dict.fromkeys(windows_of(tracks, length) for length in lengths):
                 objective = Shooting(
@@ -239,6 +243,17 @@ class Member(nn.Module):
         twin = copy.deepcopy(self)
         twin.field, twin.is_learnt = Confined(self.field, self.points, self.width), False
         return twin
+
+    def is_in_a_hole(self, states: Tensor) -> np.ndarray:
+        """Whether each state, once brought within the training's ranges, is far from all states of the training."""
+        low, high = box(self.points[:, : self.width], 0)
+        known, asked = (
+            as_array((x.clamp(low, high) - low) / (high - low + 1e-6))
+            for x in (self.points[:, : self.width], states)
+        )
+        tree = KDTree(known)
+        spacing = np.quantile(tree.query(known, k=2)[0][:, 1], 0.9)
+        return tree.query(np.nan_to_num(asked))[0] > max(HOLE_SPACINGS * spacing, LEAST_HOLE)
 
     def excess(self, states: Tensor, tracks: Tracks | None = None) -> np.ndarray:
         """How far each state, with its row's inputs, lies outside the training's ranges, as a share of them."""

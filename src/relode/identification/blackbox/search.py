@@ -30,6 +30,8 @@ NEAR_LINEAR = (30, 30_000)  # strengths that hold a network close to the linear 
 TERMS_WORK = 5.0  # of the budget, after which terms get no further state
 STATE_GAIN = 0.6  # of the squared error: what terms with one more hidden state must get under
 OUTPUT_UNITS = 6  # of an output map, which mostly bends one mixture of the states
+FAR_BEHIND = 1.5  # times the validation error of a network in another place
+DECISIVE = 0.25  # of the squared error: a timing under which terms get below this serves the networks too
 IDLE_ROUNDS = 2  # of further tries without a gain, after which more effort is of no use
 
 
@@ -44,8 +46,11 @@ class Search:
     the search, and not the data.
     """
 
-    def __init__(self, linear: Choice, other_timings: Callable[[Candidates], Sequence[Candidates]]) -> None:
+    def __init__(
+        self, linear: Choice, other_timings: Callable[[Candidates, float], Sequence[Candidates]]
+    ) -> None:
         self.best = self.linear = linear
+        self.source, self.last_work = linear.source, 0.0
         self.spec, self.budget, self.other_timings = linear.source.spec, linear.source.budget, other_timings
         self.latents, self.was_cut_short = self.spec.latents(), False
         self.simple: Choice | None = None  # the best without a network, if that may be chosen
@@ -69,19 +74,28 @@ class Search:
         if size.latent not in self.latents:
             self.best = source.linear_choice(size._replace(latent=self.latents[0]))
         self.simple = self.best
-        end = self.budget.spent + TERMS_WORK
         latents = [self.best.size.latent] if self.best.is_settled else self.latents
         if not (found := (yield from self._select_terms(source, latents))):
             return
         size, fit = found
-        for other in () if fit.field.is_linear else self.other_timings(source):
-            if self.budget.spent < end and (again := (yield from self._select_terms(other, [size.latent]))):
-                prices = fit.prices()
-                if again[1].criterion(prices) < fit.criterion(prices) - (
-                    0 if again[1].chosen.sum() < fit.chosen.sum() else 0.1
-                ):
-                    source, fit = other, again[1]
         fit.member.learn_prior(fit.states, source.tracks, fit.variance, source.sample.whole)
+        for other in () if fit.field.is_linear else self.other_timings(source, fit.variance):
+            self._check_budget()
+            again, prices = other.taken_over(fit), fit.prices()
+            again = yield from again.select(
+                _short_levels(other)[-1:], other.options, self.budget.spent + TERMS_WORK / 4
+            )
+            if (
+                again.criterion(prices)
+                < fit.criterion(prices) - (again.chosen.sum() >= fit.chosen.sum()) * 2 * LINEAR_MARGIN
+            ):
+                self.source = (
+                    other
+                    if again.variance < DECISIVE * fit.variance or self.source is not self.linear.source
+                    else self.source
+                )
+                source, fit = other, again
+                fit.member.learn_prior(fit.states, source.tracks, fit.variance, source.sample.whole)
         fits: list[MemberFit] = [
             fit.moved("validating the terms", fold.train, fold.places) for fold in source.folds
         ]
@@ -115,31 +129,24 @@ class Search:
         return best
 
     def _networks(self) -> Stages:
-        """One in the output map, one in the field, and both; each with more states while that helps. Then the rest."""
-        start, usual = self.best, self.linear.size.latent
-        least = max(start.size.latent if start.whole else 0, usual - 2)
-        latents = [x for x in self.latents if x >= least] or self.latents[-1:]
-        sizes = [self.linear.size._replace(latent=x, units=self.spec.size(x).units) for x in latents]
-        mapped = None
-        if self.simple and self.spec.may_map_outputs:
-            own = [x for x in self.latents if x >= usual] or self.latents[-1:]
-            mapped = yield from self._climb(
-                [self.linear.size._replace(latent=x, output_units=OUTPUT_UNITS) for x in own],
-                rival=self.linear,
-            )
-        if self.best.is_settled and self.network:
-            return
-        yield from self._climb(sizes)
+        """In the output map, in the field, and in both. Then the other timings, more units, and other decays."""
+        usual, of_terms = self.linear.size.latent, self.best.size.latent if self.best.whole else 0
+        latents = [x for x in self.latents if x >= min(max(of_terms, usual - 2), usual + 1)] or self.latents[
+            -1:
+        ]
+        in_field = self.linear.size._replace(units=self.spec.size(usual).units)
+        in_map = self.linear.size._replace(output_units=OUTPUT_UNITS)
+        tried = yield from self._climb([in_map, in_field] if self.simple else [in_field], latents)
         assert self.network
-        if mapped and mapped.errors.beats(self.linear.errors, LARGER_MARGIN) and not self.network.is_settled:
+        if not self.network.is_settled and any(
+            x.size.output_units and x.errors.beats(self.linear.errors, LARGER_MARGIN) for x in tried
+        ):
             latent = self.network.size.latent
-            yield from self._try(
-                self.linear.size._replace(
-                    latent=latent, units=self.spec.size(latent).units, output_units=OUTPUT_UNITS
-                ),
-                LARGER_MARGIN,
+            yield from self._climb(
+                [in_field._replace(output_units=OUTPUT_UNITS)],
+                [x for x in latents if latent - 1 <= x <= latent],
             )
-        for other in self.other_timings(self.network.source):
+        for other in self.other_timings(self.network.source, self.network.variance):
             self._check_budget()
             self._offer((yield from other.grow(self.network.size)), 2 * LINEAR_MARGIN)
         if (
@@ -155,22 +162,37 @@ class Search:
             if not self.network.errors.beats(self.linear.errors, LINEAR_MARGIN):
                 yield from self._try(self.spec.size(usual), 0, strength)
 
-    def _climb(self, sizes: Sequence[Size], rival: Choice | None = None) -> Choosing:
-        """Through ever more states, up to the linear ODE's at least. It is given up if the first is no gain on the `rival`."""
-        best, failures = (yield from self._grow(sizes[0])), 0
-        self._offer(best, LINEAR_MARGIN)
-        if rival and not best.errors.beats(rival.errors, LINEAR_MARGIN) and rival.errors.score < POOR:
-            return best
-        for size in sizes[1:]:
-            is_due = (
-                failures < (1 if best.errors.score < POOR and self.budget.usual <= 10 else 2)
-                or size.latent == self.linear.size.latent
-            )
-            if is_due and not best.is_settled:
-                other = yield from self._grow(size)
-                best, failures = (other, 0) if other.is_better(best, LARGER_MARGIN) else (best, failures + 1)
-                self._offer(best, LINEAR_MARGIN)
-        return best
+    def _climb(
+        self, places: Sequence[Size], latents: Sequence[int]
+    ) -> Generator[Stage, Outcome, list[Choice]]:
+        """Through ever more states while that helps, and up to the linear ODE's at least.
+
+        From there on, a place for the network is given up if another does far better.
+        """
+        tried, failures, usual = list[Choice](), 0, self.linear.size.latent
+        for latent in latents:
+            if (
+                self.network
+                and latent > usual
+                and failures > (self.network.errors.score > POOR or self.budget.is_large)
+            ):
+                break
+            before, scores = self.network, []
+            for place in places:
+                tried.append((yield from self._grow(place._replace(latent=latent))))
+                is_larger = self.network is not None and latent > self.network.size.latent
+                self._offer(tried[-1], LARGER_MARGIN if is_larger else LINEAR_MARGIN)
+                if self.network and self.network.is_settled:
+                    return tried
+                scores.append(tried[-1].errors.score)
+            failures = failures + 1 if self.network is before else 0
+            if latent >= usual:
+                places = [
+                    place
+                    for place, score in zip(places, scores, strict=True)
+                    if score < FAR_BEHIND * min(scores)
+                ]
+        return tried
 
     def _regularise(self, first: Choice) -> Stages:
         """Weaken the decay while that clearly helps, or else strengthen it."""
@@ -227,7 +249,11 @@ class Search:
 
     def _grow(self, size: Size, strength: float = STRENGTH) -> Choosing:
         self._check_budget()
-        return (self.network or self.best).source.grow(size, strength=strength)
+        choice = yield from (self.network.source if self.network else self.source).grow(
+            size, strength=strength
+        )
+        self.last_work = choice.work
+        return choice
 
     def _extend(self, choice: Choice, level: WindowLevel) -> Choosing:
         self._check_budget()
@@ -235,7 +261,7 @@ class Search:
 
     def _check_budget(self) -> None:
         """A network that was asked for is fitted whatever the budget."""
-        if self.budget.is_spent and (self.simple or self.network):
+        if self.budget.is_spent(after=self.last_work / 2) and (self.simple or self.network):
             raise _BudgetSpentError
 
 

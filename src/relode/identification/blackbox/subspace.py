@@ -90,8 +90,7 @@ def _regression(known: np.ndarray, wanted: np.ndarray, ridge: float = TINY) -> n
 
 def _by_steps(tracks: Tracks, states: np.ndarray, rows: np.ndarray, stride: int, time: float) -> np.ndarray:
     """The ODE whose flow over that `time` is the regression of the state on that `stride` rows earlier."""
-    means = (tracks.drive / np.arange(1, tracks.drive.shape[1] + 1)[:, None]).sum(1)
-    acting = means[rows[:, None] + np.arange(stride)].mean(1)
+    acting = tracks.mean_inputs[rows[:, None] + np.arange(stride)].mean(1)
     known, width = np.column_stack([states[rows], acting, np.ones(len(rows))]), states.shape[1]
     step = _regression(known, states[rows + stride]).T
     factors, modes = np.linalg.eig(step[:, :width].astype(complex))

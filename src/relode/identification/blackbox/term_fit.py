@@ -106,7 +106,7 @@ class TermFit(MemberFit):
         """Of each term, in the logarithm of the squared error: the extended BIC of Chen and Chen (2008), which asks
         more of a term the more others there are up to its degree."""
         cells, degrees = self.tracks.cells, self.field.degrees()
-        independent = max(cells / self.residuals().duration, min(LEAST_INDEPENDENT, cells))
+        independent = max(self.residuals().independent, min(LEAST_INDEPENDENT, cells))
         rivals = np.array(
             [self.is_open[:, degrees <= degree].sum() if degree > 1 else 1 for degree in degrees]
         )

@@ -1,5 +1,6 @@
 """How the inputs run between rows and how late they act, as the linear ODE shows it."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -9,9 +10,12 @@ from relode.identification.blackbox.candidates import LINEAR_MARGIN, Candidates,
 from relode.identification.blackbox.delays import guess_delays
 from relode.identification.blackbox.preparation import Preparation, Timing
 from relode.identification.blackbox.spec import Size
+from relode.identification.blackbox.validation import MOSTLY_NOISE
 
 LEAST_DELAY = 2  # rows; a hidden state does as well for less, and feedback feigns as much
 MOST_SHIFTS = 6  # rows by which a guessed dead time is moved
+CLEARLY_CLOSER = 8.0  # in −2·log of the likelihood
+MATTERS = 0.03  # of a fit's squared error: a hold that changes the scaled inputs by less cannot be told from another
 MOST_SINGLE = 2  # inputs whose holds are tried one by one. Those of more are changed all at once.
 
 
@@ -27,18 +31,15 @@ class Timings:
     def best_linear(self, first: Timing) -> Choice:
         """Another timing is kept if it makes the linear ODE clearly better, or about as good with less."""
         best = self.candidates(first).best_linear()
-        for source in self.others(best.source):
-            sizes = [
-                Size.linear(max(best.size.latent - 1, 0), False),
-                Size.linear(best.size.latent, False),
-                best.size,
-            ]
-            other = source.simplest_linear(sizes)
+        for source in self.others(best.source, best.variance):
+            other = source.nearest_linear(
+                Size.linear(best.size.latent, has_feedthrough=False), may_grow=False
+            )
             best = other if other.is_better(best, _margin(other, best)) else best
         return self._delayed(best) if self.data.facts.finds_delays and self.data.units.acting else best
 
-    def others(self, source: Candidates) -> list[Candidates]:
-        """With one thing changed that is in doubt: a hold, or the dead times."""
+    def others(self, source: Candidates, variance: float) -> list[Candidates]:
+        """With one thing changed that is in doubt: the dead times, or a hold that could matter beside this error."""
         doubtful, timing = self.data.doubtful_holds, source.timing
         groups = [[column] for column in doubtful] if len(doubtful) <= MOST_SINGLE else [list(doubtful)]
         changed = (
@@ -46,9 +47,15 @@ class Timings:
             for group in groups
             for hold in doubtful[group[0]]
         )
-        others = [timing._replace(holds=holds) for holds in changed if holds != timing.holds]
-        others += [timing._replace(delays=own) for own in self.doubtful_delays if own != timing.delays]
-        return [*map(self.candidates, others)]
+        others = [self.candidates(timing._replace(holds=holds)) for holds in changed if holds != timing.holds]
+        others = [
+            x
+            for x in others
+            if np.mean((x.tracks.mean_inputs - source.tracks.mean_inputs) ** 2) > MATTERS * variance
+        ]
+        return others + [
+            self.candidates(timing._replace(delays=x)) for x in self.doubtful_delays if x != timing.delays
+        ]
 
     def _delayed(self, linear: Choice) -> Choice:
         """Dead times that are only about as good stay in doubt, since what is nonlinear may hide most of their gain."""
@@ -65,15 +72,14 @@ class Timings:
             source = delayed(rows)
             return source.linear(source.tracks, size.latent, size.starts_with_feedthrough).variance
 
-        sizes = [linear.size._replace(latent=latent) for latent in range(linear.size.latent + 2)]
-        size = delayed(rows).simplest_linear(sizes).size
+        size = delayed(rows).nearest_linear(linear.size).size
         for column in np.flatnonzero(rows):
             for shift in stride * np.outer([-1, 1], np.arange(len(rows)) == column):
                 for _ in range(MOST_SHIFTS):
                     if (rows + shift).min() < 0 or error(rows + shift) >= error(rows):
                         break
                     rows = rows + shift
-        other = delayed(rows).simplest_linear(sizes)
+        other = delayed(rows).nearest_linear(size)
         if rows.any() and other.is_better(linear, _margin(other, linear)):
             return other
         if rows.max() > LEAST_DELAY * stride and other.variance < linear.variance:
@@ -82,5 +88,12 @@ class Timings:
 
 
 def _margin(other: Choice, best: Choice) -> float:
+    """About as good on validation rows will do with less, or for a clearly closer fit of the same size."""
     own, usual = ((x.size.latent, x.size.starts_with_feedthrough) for x in (other, best))
-    return -LINEAR_MARGIN if own < usual else 2 * LINEAR_MARGIN
+    evidence = best.fits[0].residuals().independent * math.log(best.variance / other.variance)
+    is_simpler = own < usual and other.errors.score < MOSTLY_NOISE
+    return (
+        -LINEAR_MARGIN
+        if is_simpler or (own == usual and other.leaves_noise and evidence > CLEARLY_CLOSER)
+        else 2 * LINEAR_MARGIN
+    )

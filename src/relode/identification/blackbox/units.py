@@ -15,7 +15,7 @@ from relode.identification.blackbox.reduction import projected
 from relode.identification.blackbox.terms import TermField
 from relode.models.fields import build_field
 from relode.naming import setting
-from relode.optim.least_squares.shooting import Track
+from relode.optim.least_squares.shooting import OutputMap, Track
 
 
 @dataclass
@@ -110,8 +110,10 @@ class Units:
             state[..., : self.measured] = np.exp(state[..., : self.measured])
         return state
 
-    def equations(self, field: TermField, outputs: list[str], inputs: list[str]) -> str:
-        """The field as typed equations in the data's units. A hidden state is in those of the slope that it is."""
+    def equations(
+        self, field: TermField, output_map: OutputMap | None, outputs: list[str], inputs: list[str]
+    ) -> str:
+        """The model as typed equations in the data's units. A hidden state is in those of the slope that it is."""
         width, (_, fixed, _, gains) = field.sizes[0], (part.numpy(force=True) for part in field.parts())
         names = [x if x.isidentifier() else f"`{x}`" for x in (*outputs, *(inputs[i] for i in self.acting))]
         names[self.measured : self.measured] = [f"hidden{i + 1}" for i in range(width - self.measured)]
@@ -124,7 +126,16 @@ class Units:
         )
         for hidden in range(self.measured, width):
             scales[hidden] = scales[:width] @ fixed[:, 1 + hidden] * gains[hidden] / self.time
-        return field.text(names, centres, scales, self.time)
+        lines = []
+        for index, row in enumerate(output_map.feedthrough.numpy(force=True) if output_map else ()):
+            gains = scales[index] * row / scales[width:]
+            centres[index] -= gains @ centres[width:]
+            parts = "".join(
+                f" + {gain:.5g} * {name}" for gain, name in zip(gains, names[width:], strict=True)
+            )
+            lines.append(f"; {names[index]} = state{index + 1}{parts}".replace("+ -", "- "))
+            names[index] = f"state{index + 1}"
+        return field.text(names, centres, scales, self.time) + "".join(lines)
 
     @np.errstate(divide="ignore")
     def _scaled(self, outputs: np.ndarray) -> np.ndarray:

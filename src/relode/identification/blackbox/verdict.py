@@ -72,11 +72,14 @@ def verdict(
         words += ", but much is left unexplained" * (
             max(constant, lasting) > 2 * EXPLAINED and not leaves_noise
         )
-    elif is_linear and leaves_noise:
+    elif not is_linear:
+        words = "The model is nonlinear and better than a constant, but not clearly better than a linear ODE"
+        words += ", and much is left unexplained" * (max(constant, lasting) > EXPLAINED and not leaves_noise)
+    elif leaves_noise:
         words = (
             "A linear model explains the data up to noise, so other forms can do no better than a linear ODE"
         )
-    elif is_linear and not is_searched:
+    elif not is_searched:
         words = "The model is better than a constant, but no better than a linear ODE; other forms were not tried in full"
     elif max(constant, lasting) < EXPLAINED:
         words = "A linear model explains the data, and other forms do no better than a linear ODE"

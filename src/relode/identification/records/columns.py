@@ -119,6 +119,7 @@ def choose_columns(table: Table, candidates: Sequence[str], data: RecordOptions,
         dated=time is not None and clock.read_times(table, time, time_of_day)[1],
         time_of_day=time_of_day,
         where=data.where,
+        codes=data.outliers is not False,
         long=[table.find(column) for column in data.long] if data.long else None,
     )
 

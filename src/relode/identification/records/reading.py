@@ -10,6 +10,7 @@ from relode.data.files import Table
 from relode.equations.spelling import column_of
 from relode.errors import InputError
 from relode.identification.records import clock, nonmem
+from relode.identification.records.codes import without_codes
 from relode.identification.records.columns import compared_labels, signal, widened
 from relode.identification.records.record import Columns, Record
 from relode.identification.records.selection import names_in, selected
@@ -71,7 +72,7 @@ def read_records(
     events = layout.events({name: signal(table, name) for name in columns.events}, doses, notes)
     is_dose = nonmem.dose_rows(events, doses, len(table))
     outputs, sides, is_selective = _measurements(table, columns, layout, is_dose, needs_outputs, notes)
-    inputs = _inputs(table, columns.inputs, defaults or {}, notes)
+    inputs = _inputs(table, columns, defaults or {}, notes)
     times = _times(table, columns, notes)
     is_clock = columns.time is not None and not columns.dated and table.kind(columns.time) == "date"
     is_local, records = _is_local(table, columns, notes), []
@@ -131,6 +132,7 @@ def _measurements(
         table = table.with_columns([table.column(x).only(is_wanted, table.find(x)) for x in present])
     for name in present:
         values, own_sides = table.measurements(name)
+        values = without_codes(values, name, table.where, notes) if columns.codes else values
         on_doses = values[is_dose & ~np.isnan(values)]
         if marked is None and len(on_doses) and not on_doses.any():
             values[is_dose] = np.nan
@@ -144,12 +146,11 @@ def _measurements(
     return outputs, sides, not is_wanted.all()
 
 
-def _inputs(
-    table: Table, names: Sequence[str], defaults: Mapping[str, float], notes: list[str]
-) -> np.ndarray:
-    inputs = np.empty((len(table), len(names)))
-    for name, values in zip(names, inputs.T, strict=True):
+def _inputs(table: Table, columns: Columns, defaults: Mapping[str, float], notes: list[str]) -> np.ndarray:
+    inputs = np.empty((len(table), len(columns.inputs)))
+    for name, values in zip(columns.inputs, inputs.T, strict=True):
         values[:] = np.nan if name in defaults and not table.has(column_of(name)) else signal(table, name)
+        values[:] = without_codes(values, name, table.where, notes) if columns.codes else values
         if name in defaults and np.isnan(values).any():
             values[np.isnan(values)] = defaults[name]
             notes.append(

@@ -13,7 +13,8 @@ class Columns:
 
     `inputs` run on between the rows, and `events`, such as doses, count in their own row alone. `where` is the
     condition for a row's outputs to be measurements. `long` are a long table's columns of labels and of values.
-    `labels` are those that training saw in each column that equations compare with one.
+    `labels` are those that training saw in each column that equations compare with one. With `codes`, a number such as
+    -999 means missing.
     """
 
     outputs: list[str]
@@ -26,6 +27,7 @@ class Columns:
     events: list[str] = field(default_factory=list)
     where: str | None = None
     long: list[str] | None = None
+    codes: bool = False
     labels: dict[str, list[str]] = field(default_factory=dict)
 
     @property

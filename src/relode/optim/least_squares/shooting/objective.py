@@ -136,17 +136,17 @@ class Shooting(Objective):
         rows = starts.shape[1] if self.output_map and self.output_map.units else batch.mask.shape[2]
         states, derivatives, final = self._sensitivities(index, starts, weights[: self.field_weights], rows)
         if self.output_map:
-            x, u = (torch.from_numpy(values.swapaxes(0, 1)) for values in (states, batch.inputs))
+            x, u = states.swapaxes(0, 1), batch.inputs.swapaxes(0, 1)
             by_state, by_weights = self.output_map.derivatives(x, u, self._map_weights(weights))
             if by_state is not None:
-                derivatives = (by_state @ torch.from_numpy(derivatives)).numpy()
+                derivatives = by_state @ derivatives
             if count := len(weights) - self.field_weights:
                 derivatives, final = (
                     np.concatenate(
                         [matrix[..., : self.field_weights], new, matrix[..., self.field_weights :]], -1
                     )
                     for matrix, new in (
-                        (derivatives, by_weights.numpy()),
+                        (derivatives, by_weights),
                         (final, np.zeros((*final.shape[:2], count))),
                     )
                 )
@@ -171,15 +171,15 @@ class Shooting(Objective):
             return states[..., : batch.mask.shape[2]]
         if isinstance(states, Tensor):
             return self.output_map(states, states.new_tensor(batch.inputs))
-        x, u = torch.from_numpy(states), torch.from_numpy(batch.inputs)
-        return self.output_map(x, u, self._map_weights(weights)).numpy()
+        return self.output_map.values(states, batch.inputs, self._map_weights(weights))
 
-    def _map_weights(self, weights: np.ndarray) -> Tensor:
+    def _map_weights(self, weights: np.ndarray) -> np.ndarray:
+        return weights[self.field_weights :] if len(weights) > self.field_weights else self._fixed_map_weights
+
+    @cached_property
+    def _fixed_map_weights(self) -> np.ndarray:
         assert self.output_map
-        is_fitted = len(weights) > self.field_weights
-        return torch.from_numpy(
-            weights[self.field_weights :] if is_fitted else as_array(flatten(self.output_map.parameters()))
-        )
+        return as_array(flatten(self.output_map.parameters()))
 
     @cached_property
     def _direct(self) -> list[Direct]:

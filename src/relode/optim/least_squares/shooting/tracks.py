@@ -51,8 +51,7 @@ class Track:
         if stride == 1:
             return self
         kept, gaps = np.arange(0, len(self), stride), np.diff(self.times, append=self.times[-1]) + 1e-300
-        means = (self.drive / np.arange(1, self.drive.shape[1] + 1)[:, None]).sum(1)
-        drive = np.zeros_like(self.drive[kept])
+        means, drive = _means(self.drive), np.zeros_like(self.drive[kept])
         drive[:, 0] = np.add.reduceat(means * gaps[:, None], kept) / np.add.reduceat(gaps, kept)[:, None]
         return Track(self.times[kept], self.outputs[kept], self.inputs[kept], drive, self.limits)
 
@@ -75,6 +74,11 @@ class Tracks:
     def __len__(self) -> int:
         return len(self.times)
 
+    @property
+    def mean_inputs(self) -> np.ndarray:
+        """From each row to the next."""
+        return _means(self.drive)
+
     def bridged(self, delay: float = 0.0) -> np.ndarray:
         """The outputs `delay` later, interpolated. It serves first guesses of states, and is never fitted."""
         guess = np.zeros_like(self.outputs)
@@ -84,3 +88,7 @@ class Tracks:
                     later = np.interp(track.times + delay, track.times[known], values[known])
                     guess[first : first + len(track), column] = later
         return guess
+
+
+def _means(drive: np.ndarray) -> np.ndarray:
+    return (drive / np.arange(1, drive.shape[1] + 1)[:, None]).sum(1)
