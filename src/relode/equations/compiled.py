@@ -36,11 +36,11 @@ class Compiled:
     """
 
     def __init__(
-        self, system: System, outputs: tuple[str, ...], columns: tuple[str, ...], clock: str | None
+        self, system: System, outputs: tuple[str, ...], driving: tuple[str, ...], clock: str | None
     ) -> None:
         self.system, self.quantities = system, system.quantities(outputs)
         self.arguments = [len(call.args) for call, _ in system.nets]
-        self.inputs = list(columns)
+        self.inputs = list(driving)
         shared, own = (
             [x for x, u in system.unknowns.items() if u.is_per_record == per] for per in (False, True)
         )
@@ -129,8 +129,8 @@ def _amount(lowering: SystemLowering, dosing: Dosing, cell: Value) -> Value:
 
 @lru_cache(maxsize=64)
 def compiled(
-    system: System, outputs: tuple[str, ...], columns: tuple[str, ...], clock: str | None
+    system: System, outputs: tuple[str, ...], driving: tuple[str, ...], clock: str | None
 ) -> Compiled:
-    """`columns` are the system's inputs other than the `clock`, in the order in which the records have them."""
+    """`driving` are the system's inputs other than the `clock`, in the order in which the records have them."""
     with off_the_clock():
-        return Compiled(system, outputs, columns, clock)
+        return Compiled(system, outputs, driving, clock)

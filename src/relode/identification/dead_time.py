@@ -87,7 +87,7 @@ class DelayedStep(Step):
         return torch.cat([states, steps.flip(0) / self.longest, *lines], 1), inputs, steps
 
     def description(self) -> dict[str, Any]:
-        about = self.step.description() | {"delays": self.delays}
+        about: dict[str, Any] = self.step.description() | {"delays": self.delays}
         about["delay_state"] = [
             "phase",
             *(f"{name}[-{cell}]" for name, count in self.lengths.items() for cell in range(count)),
@@ -105,7 +105,7 @@ class DelayedStep(Step):
 
 
 def _mean(values: Tensor, phase: Tensor, begin: Tensor, end: Tensor) -> Tensor:
-    """Of the signal whose `values` are the new input and then a line, between two times in cells from the present one's start."""
+    """Of the signal whose `values` are the new input and then a line. Times are in cells, from the present one's start."""
     earlier = -torch.arange(values.shape[1] - 1).to(values) + 0 * phase
     edges = torch.cat([phase + values.new_tensor(LONGEST + 1.0), phase, earlier], 1)
     overlaps = torch.minimum(edges[:, :-1], end) - torch.maximum(edges[:, 1:], begin)

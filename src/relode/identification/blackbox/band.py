@@ -75,10 +75,8 @@ def faded(excess: np.ndarray, horizons: np.ndarray) -> np.ndarray:
 def lasting(flags: np.ndarray, horizons: np.ndarray) -> np.ndarray:
     """Those of one track's flags around which most rows have one too. A passing visit does little harm."""
     counts = np.append(0, np.cumsum(flags))
-    first, last = (
-        np.searchsorted(horizons, horizons + sign * FORGETTING, side)
-        for sign, side in ((-1, "left"), (1, "right"))
-    )
+    first = np.searchsorted(horizons, horizons - FORGETTING, "left")
+    last = np.searchsorted(horizons, horizons + FORGETTING, "right")
     return flags & (2 * (counts[last] - counts[first]) > last - first)
 
 

@@ -15,6 +15,10 @@ class OutOfTimeError(Exception):
     """The run was told to end, and the best model so far is wanted."""
 
 
+class BudgetSpentError(Exception):
+    """The search may begin no further candidate."""
+
+
 def step_cost(tracks: Tracks, weights: int, width: int) -> float:
     return STEP + len(tracks) * weights * (tracks.outputs.shape[1] * weights * PRODUCT + width * ENTRY)
 
@@ -28,13 +32,13 @@ class Budget:
     def __init__(self, effort: float = 1.0, cells: int = 0) -> None:
         self.effort, self.usual = effort, SEARCH * min(max(cells / FEW_CELLS, 1), MOST_GROWTH)
         self.spent, self.expected = 0.0, effort * (self.usual + MEMBERS)
+        self.is_extra = False  # whether the usual effort would have ended by now
 
-    def allows(self, share: float = 1.0) -> bool:
-        """Whether less than this share of the usual work is spent."""
-        return self.spent < share * self.usual
-
-    def is_spent(self, after: float) -> bool:
-        return self.spent + after >= self.effort * self.usual
+    def check(self, more: float = 0.0) -> None:
+        """Before a candidate, which is to take at least so much `more`."""
+        if self.spent + more >= self.effort * self.usual:
+            raise BudgetSpentError
+        self.is_extra |= self.spent + more >= self.usual
 
     @property
     def is_large(self) -> bool:

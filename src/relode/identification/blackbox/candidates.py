@@ -44,6 +44,7 @@ NEAR_FIT = 1.5  # a validation error within so many times the training error sho
 # The share by which a candidate must lower the validation error. Fits of one size differ by a tenth through luck.
 LARGER_MARGIN = 0.2  # for more states or units
 EARLY_MARGIN = 0.3  # for windows shorter than the longest, which are what will be asked of the model
+CLEAR_MARGIN = 0.1  # for another model of about the same size
 LINEAR_MARGIN = 0.05  # for a nonlinear field to count as better than the linear ODE
 POOR = (
     0.5  # deviations: a model with a larger error explains so little that it may lack several states at once
@@ -141,9 +142,9 @@ class Candidates:
     def best_linear(self) -> Choice:
         """With the best number of hidden states, and with a feedthrough if that helps."""
         best = self._linear_of_best_order(Size.linear(0, has_feedthrough=False))
-        if self.spec.may_map_outputs and self.tracks.inputs.size and not best.is_settled:
+        if self.spec.ode.field.kind == "mlp" and self.tracks.inputs.size and not best.is_settled:
             direct = self.linear_choice(Size.linear(best.size.latent, has_feedthrough=True))
-            if direct.is_better(best, 2 * LINEAR_MARGIN):
+            if direct.is_better(best, CLEAR_MARGIN):
                 other = self._linear_of_best_order(Size.linear(0, has_feedthrough=True))
                 best = direct if direct.is_better(other, LARGER_MARGIN) else other
         return best
@@ -203,7 +204,7 @@ class Candidates:
         fits = [
             self.begin(f"validating {size.latent} hidden states", size, fold.train) for fold in self.folds
         ]
-        lengths = self.lengths_for(size.latent) if self.options.budget else self.lengths
+        lengths = self.lengths if self.spec.is_physical else self.lengths_for(size.latent)
         return (
             yield from self.lengthen(
                 Choice(self, size, [], fits, self.constant()), lengths, may_stop, strength
@@ -216,10 +217,13 @@ class Candidates:
         least = math.ceil(CELLS_PER_STATE * (outputs + latent) / outputs) if latent else 0
         return [min(max(length, least), self.lengths[-1]) for length in self.lengths]
 
-    def taken_over(self, fit: Fit) -> Fit:
-        """A copy that goes on with all rows of this sample."""
+    def taken_over(self, fit: Fit) -> Fit | None:
+        """A copy that goes on with all rows of this sample, unless it finds no states there."""
         moved = fit.moved(fit.name, self.tracks)
-        moved.states = fit.member.estimate(self.tracks, self.memories, self.fixed, steps=2)
+        try:
+            moved.states = fit.member.estimate(self.tracks, self.memories, self.fixed, steps=2)
+        except SolveError:
+            return None
         return moved
 
     def widened(self, fit: MemberFit, size: Size) -> MemberFit:

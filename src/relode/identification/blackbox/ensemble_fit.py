@@ -25,7 +25,8 @@ FEW_MEMBERS, MANY_MEMBERS, BOOTSTRAP_MEMBERS = 3, 11, 7
 # A member's last stage takes at least so many steps, and as many rows as its work then allows.
 LAST_STEPS, LAST_WORK = 8, 1.6
 # A member is dropped if its squared error is this many times that of a typical one: three times the error.
-MISSED = 3  # times the squared error of the folds' fits
+AFRESH_WORK = 1.3  # the most for one fold's network, of which a member with more units takes about twice
+MISSED = 3  # a new network has missed the optimum at so many times the squared error of the folds' fits
 FAR_WORSE, TYPICAL_QUANTILE = 9, 0.4
 
 
@@ -33,34 +34,34 @@ class EnsembleFit:
     """`fits` are the finished members. If the fit `is_quick`, it has as many as its budget allows, or else `count`."""
 
     def __init__(self, choice: Choice, data: Preparation, count: int, is_quick: bool, seed: int) -> None:
-        self.search = search = choice.source
-        self.data, self.spec, self.choice = data, search.spec, choice
+        self.source = source = choice.source
+        self.data, self.spec, self.choice = data, source.spec, choice
         self.count, self.is_quick, self.seed, self.fits = count, is_quick, seed, list[MemberFit]()
-        work = choice.work / len(search.folds)
+        work = choice.work / len(source.folds)
         self.starts_afresh = choice.size.is_network and not (
-            is_quick and FEW_MEMBERS * work > GO * budget.MEMBERS
+            is_quick and work > AFRESH_WORK * source.budget.effort
         )
         self.size = self.spec.final(choice.size) if is_quick and self.starts_afresh else choice.size
-        self.is_bootstrap, self.is_sampled = not choice.size.is_network, len(search.tracks) < len(data.tracks)
-        level = self.choice.levels[-1]
+        self.is_bootstrap, self.is_sampled = not choice.size.is_network, len(source.tracks) < len(data.tracks)
+        level, self.last_work = choice.levels[-1], LAST_WORK * source.budget.effort
         self.last_level = level._replace(
-            length=min(level.length * search.sample.stride, self.spec.longest_window)
+            length=min(level.length * source.sample.stride, self.spec.longest_window)
         )
         self.first = self._begin("fitting" if count == 1 else "member 1")
 
     def stages(self) -> Stages:
-        """Networks each start from weights of their own. Any other form is fitted once, and again to other noise."""
-        search, tracks = self.search, self._affordable() if self.is_quick else self.data.tracks
-        self._plan(self.choice.work / len(search.folds) + self.is_sampled * LAST_WORK)
+        """Networks start from weights of their own, or from a fold's. Any further member is fitted to other noise."""
+        source, tracks = self.source, self._affordable() if self.is_quick else self.data.tracks
+        self._plan(self.choice.work / len(source.folds) + self.is_sampled * self.last_work)
         while (number := len(self.fits)) < self.count:
-            before = search.budget.spent
+            before = source.budget.spent
             name = f"member {number + 1} of {self.count}" if self.count > 1 else "fitting"
-            if number and not self.starts_afresh and (self.is_bootstrap or number >= len(search.folds)):
+            if number and not self.starts_afresh and (self.is_bootstrap or number >= len(source.folds)):
                 fit = self.fits[0].redrawn(name, np.random.default_rng([self.seed, number]))
                 yield from self._finish(fit)
             else:
                 fit = yield from self._fit_to_sample(name, number)
-                fit.member.learn_prior(fit.states, fit.tracks, fit.variance, search.sample.whole)
+                fit.member.learn_prior(fit.states, fit.tracks, fit.variance, source.sample.whole)
                 if self.is_sampled:
                     fit.states = fit.member.estimate(
                         tracks, self.spec.scale.memories, self.spec.estimating(), steps=2
@@ -69,7 +70,7 @@ class EnsembleFit:
                     yield from self._finish(fit)
             self.fits.append(fit)
             if not number:
-                self._plan(search.budget.spent - before)
+                self._plan(source.budget.spent - before)
 
     def take_folds(self) -> None:
         """With no time for a member, the fits of the validation serve."""
@@ -131,39 +132,41 @@ class EnsembleFit:
         return error_growth(parts, best.residuals().variances ** 0.5, decay)
 
     def _begin(self, name: str) -> MemberFit:
-        whole, search = self.choice.whole, self.search
-        return whole.moved(name, search.tracks) if whole else search.begin(name, self.size, search.tracks)
+        whole, source = self.choice.whole, self.source
+        return whole.moved(name, source.tracks) if whole else source.begin(name, self.size, source.tracks)
 
     def _fit_to_sample(self, name: str, number: int) -> Generator[Stage, Outcome, MemberFit]:
         """A network goes on from a fold's if a new one would take too long, or misses what the validation found."""
-        search, choice = self.search, self.choice
+        source, choice = self.source, self.choice
         if self.starts_afresh or self.is_bootstrap:
             fit = self._begin(name) if number else self.first
             fit.name = name
             for level in choice.levels:
-                yield from fit.train(level, search.options)
+                yield from fit.train(level, source.options)
             if self.is_bootstrap or not self.is_quick or fit.variance < MISSED * choice.variance:
                 return fit
-        fit = search.widened(
+        fit = source.widened(
             choice.fits[np.argsort(choice.errors.folds)[number % len(choice.fits)]], self.size
         )
-        fit = search.taken_over(fit)
+        fit = source.taken_over(fit) or fit
         fit.name = name
-        yield from fit.train(choice.levels[-1], search.options)
+        yield from fit.train(choice.levels[-1], source.options)
         return fit
 
     def _plan(self, each: float) -> None:
         """The number of members, given the work of `each`."""
-        work, most = self.search.budget, BOOTSTRAP_MEMBERS if self.is_bootstrap else MANY_MEMBERS
+        work, most = self.source.budget, BOOTSTRAP_MEMBERS if self.is_bootstrap else MANY_MEMBERS
         if self.is_quick and self.spec.ensemble.ensemble is None:
-            self.count = min(max(int(budget.MEMBERS / max(each, budget.STEP) - 1) | 1, FEW_MEMBERS), most)
+            self.count = min(
+                max(int(work.effort * budget.MEMBERS / max(each, budget.STEP) - 1) | 1, FEW_MEMBERS), most
+            )
         work.expected = work.spent + (self.count - len(self.fits)) * each + budget.STEP
 
     def _affordable(self) -> Tracks:
         """The rows of the members' last stage."""
         tracks, fit = self.data.tracks, self.first
-        if self.is_sampled and (cost := LAST_STEPS * fit.step_cost(tracks)) > LAST_WORK:
-            rows = max(int(len(tracks) * LAST_WORK / cost), len(fit.tracks))
+        if self.is_sampled and (cost := LAST_STEPS * fit.step_cost(tracks)) > self.last_work:
+            rows = max(int(len(tracks) * self.last_work / cost), len(fit.tracks))
             sample = draw_sample(tracks.each, replace(self.spec.scale, rows=1), rows, self.data.has_many)
             if (used := sum(map(len, sample.tracks))) < len(tracks):
                 self.data.notes.append(
@@ -174,11 +177,13 @@ class EnsembleFit:
 
     def _finish(self, fit: MemberFit) -> Stages:
         """A last stage, which begins near its answer."""
-        options, level = self.search.options, self.last_level
+        options, level = self.source.options, self.last_level
         if self.is_sampled:
             options = options._replace(integrator=self.spec.integrator, rows=self.spec.scale.rows)
         most = (
-            max(LAST_WORK / fit.step_cost(), LAST_STEPS) / EFFORTS["gauss_newton"][0] if self.is_quick else 1
+            max(self.last_work / fit.step_cost(), LAST_STEPS) / EFFORTS["gauss_newton"][0]
+            if self.is_quick
+            else 1
         )
         yield from fit.train(level, options._replace(effort=min(options.effort / 2, most)))
         is_whole = self.data.has_many and len(fit.tracks) == len(self.data.tracks)
@@ -199,9 +204,4 @@ class EnsembleFit:
             )
         except SolveError:
             free = 1e100
-        return fit.variance, free, self.search.validate_alone(member)
-
-
-import os
-
-GO = float(os.environ.get("GO", 0.5))
+        return fit.variance, free, self.source.validate_alone(member)

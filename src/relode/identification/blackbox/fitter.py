@@ -20,7 +20,7 @@ from relode.identification.blackbox.module_inference import infer
 from relode.identification.blackbox.physical import hidden_scales
 from relode.identification.blackbox.preparation import Preparation, Timing
 from relode.identification.blackbox.search import Search
-from relode.identification.blackbox.spec import ModelSpec, check_options
+from relode.identification.blackbox.spec import ModelSpec, Size, check_options
 from relode.identification.blackbox.terms import TermField
 from relode.identification.blackbox.timing import Timings
 from relode.identification.blackbox.units import Physical
@@ -54,7 +54,7 @@ class SeriesFitter:
 
     def __init__(self, request: Request) -> None:
         data, ensemble, ode, is_limited = request.data, request.ensemble, request.ode, request.is_limited
-        check_options(data, ensemble, ode.field)
+        check_options(data, ensemble, ode.field, is_limited)
         self.training, self.notes = request.training, list[str]()
         like, is_physical = torch.empty(0, device=self.training.device), ode.field.kind == "custom"
         self.data = own = Preparation(
@@ -83,14 +83,14 @@ class SeriesFitter:
     def stages(self) -> Stages:
         spec, members, self.is_searched = self.spec, None, False
         self.choice = self.linear = self.timings.best_linear(self.data.timing)
-        search = Search(self.linear, self.timings.others)
+        search = Search(self.linear, self.timings)
         try:
             if self.searches:
                 yield from search.stages()
                 self.choice, self.is_searched = search.best, spec.is_open
             else:
                 nearest = min(spec.latents(), key=lambda latent: abs(latent - self.linear.size.latent - 0.1))
-                size = self.linear.size._replace(latent=nearest, units=spec.size(nearest).units)
+                size = spec.with_network(self.linear.size._replace(latent=nearest))
                 self.choice = yield from self.linear.source.grow(size, may_stop=False)
             members = self._ensemble_fit()
             self.model = members.assembled([members.first])
@@ -229,11 +229,11 @@ class SeriesFitter:
             units, outputs = spec.units, len(spec.facts.outputs)
             units.output_centres += [0.0] * latent
             units.output_scales += [1.0] * latent
-            field = spec.model(spec.size(latent)).new_member().to(spec.like).field
+            field = spec.model(spec.with_network(Size(latent))).new_member().to(spec.like).field
             assert isinstance(field, Physical)
             field.neural = None
             units.output_scales[outputs:] = hidden_scales(field, self.data.tracks)
-        return spec.model(spec.size(latent))
+        return spec.model(spec.with_network(Size(latent)))
 
     def _optimizer(self) -> str:
         count = sum(map(torch.numel, trainable(self.model)))

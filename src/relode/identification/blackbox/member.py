@@ -168,6 +168,14 @@ class Member(nn.Module):
         self, tracks: Tracks, lengths: Sequence[int], integrator: Integrator, steps: int = 15
     ) -> Tensor:
         """The state at every row: multiple shooting with the weights fixed, on windows of growing `lengths`."""
+        try:
+            return self._estimate(tracks, lengths, integrator, steps)
+        except SolveError:
+            if not self.is_confined:
+                raise
+        return self.confined().estimate(tracks, lengths, integrator, steps)
+
+    def _estimate(self, tracks: Tracks, lengths: Sequence[int], integrator: Integrator, steps: int) -> Tensor:
         root, like = self.root[:, : self.width], self.centre
         offsets = self.root @ self.centre - like.new_tensor(tracks.inputs) @ self.root[:, self.width :].T
         states, prior = (
@@ -217,12 +225,7 @@ class Member(nn.Module):
         self, forecasts: Forecasts, lengths: Sequence[int], fixed: Integrator, integrator: Integrator
     ) -> tuple[Tensor, Tensor]:
         """The states at the rows of `forecasts.warm`, which are estimated with the `fixed` steps, and of `free`."""
-        try:
-            warm = self.estimate(forecasts.warm, lengths, fixed)
-        except SolveError:
-            if not self.is_confined:
-                raise
-            return self.confined().forecast(forecasts, lengths, fixed, integrator)
+        warm = self.estimate(forecasts.warm, lengths, fixed)
         return warm, self.simulate(forecasts.free, warm[forecasts.warm.lasts], integrator)
 
     def simulate(self, tracks: Tracks, starts: Tensor, integrator: Integrator) -> Tensor:

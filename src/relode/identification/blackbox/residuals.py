@@ -12,7 +12,8 @@ from relode.optim.least_squares.shooting import Tracks
 EXACT = 4e-7  # of the data's variance: a smaller squared error is that of the steps and of holding the inputs
 MOST_LAGS = 200
 SIGNIFICANT = 2.5  # standard errors
-# A correlation of either sign at one of so many lags, as from a ringing that was missed. A fit itself causes smaller ones.
+# A correlation of either sign at one of so many lags, as from a ringing that was missed. A fit itself causes smaller
+# ones.
 HUM, HUM_LAGS = 0.2, 20
 BY_CHANCE = 1e-3  # the p-value under which errors count as related to the inputs
 
@@ -45,7 +46,7 @@ class Residuals:
         scores = np.maximum(*(self.correlations[:n].sum(0) * np.sqrt(cells / n) for n in (1, lags)))
         largest = np.abs(self.correlations[:HUM_LAGS]).max(0, initial=0)
         is_white = (scores < SIGNIFICANT) & ((largest < HUM) | (largest * np.sqrt(cells) < 2 * SIGNIFICANT))
-        rough = np.flatnonzero(self.variances >= EXACT)
+        rough = np.flatnonzero(self.variances >= EXACT).tolist()
         return bool(is_white[rough].all()) and not any(self._follow_inputs(output, lags) for output in rough)
 
     def _follow_inputs(self, output: int, lags: int) -> bool:

@@ -24,11 +24,12 @@ MOST_LATENT = 9  # hidden states that the search tries
 # The longest window in rows: for a built-in field, and for a user's module.
 LONGEST_WINDOW, LONGEST_OWN_WINDOW = 4096, 256
 LONGEST_LOW_ORDER_STEP = 0.1  # in time units: with longer steps, a method below rk4 solves no ODE at all
+MANY_UNITS = 24  # of a network that is widened, and of a member
 MOST_TERMS = 300  # in all equations together: more are no quicker to fit than a network, and no safer
 
 
 class Size(NamedTuple):
-    """A linear ODE, unless it has `units` or a `degree`."""
+    """A linear ODE, unless it has units or a `degree`. That from which it starts may have a feedthrough."""
 
     latent: int
     units: int = 0  # of a network, unless field.hidden says otherwise
@@ -47,7 +48,12 @@ class Size(NamedTuple):
         )
 
 
-def check_options(data: RecordOptions, model: EnsembleOptions, field: FieldOptions) -> None:
+def check_options(data: RecordOptions, model: EnsembleOptions, field: FieldOptions, is_limited: bool) -> None:
+    if model.effort is not None and (is_limited or field.kind == "custom"):
+        raise InputError(
+            f"{setting('model.effort')} sets the work of the search for a model's form, but there is none with a field "
+            "of your own, or with a limit on the steps. Leave it out."
+        )
     if data.inputs and field.kind not in ("mlp", "custom"):
         raise InputError(
             f"field={field.kind} takes no inputs. With {setting('data.inputs')} use field=mlp, or your own field."
@@ -97,7 +103,6 @@ class ModelSpec:
             and ensemble.decay is None
             and not ode.field.given("hidden", "activation", "linear", "power")
         )
-        self.may_map_outputs = self.is_open
         self.longest_window = LONGEST_OWN_WINDOW if self.is_physical else LONGEST_WINDOW
         solver = ode.solver
         if solver.max_step is not None:
@@ -120,8 +125,9 @@ class ModelSpec:
             )
         return options
 
-    def size(self, latent: int) -> Size:
-        return Size(latent, min(6 + 2 * self.units.measured, 32))
+    def with_network(self, size: Size) -> Size:
+        """In the field. Few units find the states' true coordinates soonest."""
+        return size._replace(units=min(6 + 2 * self.units.measured, 32))
 
     def library(self, linear: Size) -> Size | None:
         """With the highest degree that is affordable."""
@@ -133,11 +139,11 @@ class ModelSpec:
         if not size.units:
             return size._replace(output_units=2 * (size.output_units or 0))
         is_open = self.ode.field.kind == "mlp" and self.ode.field.hidden is None
-        return size._replace(units=max(2 * size.units, 24)) if is_open else None
+        return size._replace(units=max(2 * size.units, MANY_UNITS)) if is_open else None
 
     def final(self, size: Size) -> Size:
         """The search is quick with few units. More of them leave less to the luck of where they bend."""
-        return size._replace(units=size.units and max(size.units, 24))
+        return size._replace(units=size.units and max(size.units, MANY_UNITS))
 
     def model(self, size: Size) -> SeriesModel:
         options, latent = self.ode.field, size.latent

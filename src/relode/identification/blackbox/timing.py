@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from relode.identification.blackbox.candidates import LINEAR_MARGIN, Candidates, Choice
+from relode.identification.blackbox.candidates import CLEAR_MARGIN, LINEAR_MARGIN, Candidates, Choice
 from relode.identification.blackbox.delays import guess_delays
 from relode.identification.blackbox.preparation import Preparation, Timing
 from relode.identification.blackbox.spec import Size
@@ -95,5 +95,5 @@ def _margin(other: Choice, best: Choice) -> float:
     return (
         -LINEAR_MARGIN
         if is_simpler or (own == usual and other.leaves_noise and evidence > CLEARLY_CLOSER)
-        else 2 * LINEAR_MARGIN
+        else CLEAR_MARGIN
     )
