@@ -186,6 +186,7 @@ def test_another_time_unit_warns_and_a_runaway_is_an_error():
         (0.1, 0.1, 9, False, "better than a constant and a linear ODE"),
         (0.1, 3.0, 9, False, "not to be trusted"),
         (1.0, 0.95, 9, True, "Nothing was learnt"),
+        (0.5, 0.1, 9, False, "nonlinear and better than a constant, but not clearly"),
         (0.6, 0.6, 9, True, "much is left unexplained"),
         (0.002, 0.002, 1, True, "A linear model explains"),
         (0.1, 0.1, 1, False, "too little data"),
@@ -200,6 +201,7 @@ def test_the_verdict_takes_the_long_simulation_into_account(unseen, training, sp
     assert words in text and "200 training rows" in text
 
 
+@pytest.mark.slow
 def test_a_dead_time_is_kept_where_a_nonlinearity_hides_most_of_its_gain():
     def heater(x, _, power):
         flow, excess = x[0] - x[1], x[1] - 21
@@ -210,7 +212,7 @@ def test_a_dead_time_is_kept_where_a_nonlinearity_hides_most_of_its_gain():
     for power in np.r_[np.full(4, u[0]), u[:-5]]:
         states.append(odeint(heater, states[-1], [0, 5], (power,))[1])
     frame = pd.DataFrame({"u": u, "y": np.array(states)[:, 1] + 0.15 * rng.normal(size=600)})
-    assert relode.fit(frame, dt=5, inputs="u", max_time=1e-6).model.delays == {"u": pytest.approx(20)}
+    assert relode.fit(frame, dt=5, inputs="u").model.delays == {"u": pytest.approx(20)}
 
 
 def test_a_linear_model_is_not_called_the_best_if_no_other_was_tried():

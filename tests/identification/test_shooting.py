@@ -10,6 +10,7 @@ from relode import FixedStep, MLPField
 from relode.ode.integrator import Integrator
 from relode.optim.least_squares.shooting import (
     Decay,
+    OutputMap,
     Shooting,
     StatePrior,
     Track,
@@ -33,13 +34,17 @@ def random_tracks(sizes, limits=FREE):
     return Tracks(tracks, LIKE)
 
 
-def problem(backend, limits=FREE):
+def problem(backend, limits=FREE, output_units=None):
     field = MLPField(2, [3], "softplus", inputs=1, linear=True).double()
-    cut, weights = windows_of(random_tracks([14, 5, 9], limits), 4), flatten(trainable(field))
+    output_map = None if output_units is None else OutputMap(2, 1, 1, output_units).double()
+    for weight in output_map.parameters() if output_map else ():
+        torch.nn.init.normal_(weight, std=0.5)
+    cut = windows_of(random_tracks([14, 5, 9], limits), 4)
+    weights = flatten([*field.parameters(), *(output_map.parameters() if output_map else ())])
     decay = Decay(torch.full_like(weights, 0.01), weights / 2, torch.zeros_like(weights, dtype=torch.bool))
     prior = StatePrior(torch.randn(2, 2).double(), torch.randn(3, 2).double())
     integrator = Integrator(FixedStep("rk4"), backend=backend)
-    return Shooting(field, cut, torch.randn(len(cut), 2).double(), integrator, 2.0, decay, prior)
+    return Shooting(field, cut, torch.randn(len(cut), 2).double(), integrator, 2.0, decay, prior, output_map)
 
 
 @torch.no_grad()
@@ -57,13 +62,14 @@ def dense(shooting):
     return np.stack(columns, 1), residuals(point)
 
 
+@pytest.mark.parametrize("output_units", [None, 0, 3])
 @pytest.mark.parametrize(
     ("backend", "limits"), [("fused", FREE), ("torch", FREE), ("fused", np.array([[-0.3], [0.3]]))]
 )
-def test_eliminating_the_states_gives_the_dense_step(backend, limits, monkeypatch):
+def test_eliminating_the_states_gives_the_dense_step(backend, limits, output_units, monkeypatch):
     monkeypatch.setattr(objective, "KEPT_ENTRIES", 0)
     monkeypatch.setattr(windows, "BATCH_ROWS", 8)
-    shooting = problem(backend, limits)
+    shooting = problem(backend, limits, output_units)
     assert len(shooting.windows.batches) > 1
     (jacobian, residuals), local = dense(shooting), shooting.linearise()
     matrix = jacobian.T @ jacobian + np.diag(0.01 * local.units)

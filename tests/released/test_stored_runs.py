@@ -46,13 +46,11 @@ def moved(folder):
     return [f"{key}={Path(path).name}" for key, path in paths.items() if path]
 
 
-def check_predictions(run, name, tolerance, is_resumed=False):
+def check_predictions(run, name, tolerance):
     kind = yaml.safe_load(Path(f"runs/{name}/config.yaml").read_text())["data"]["kind"]
     source = INPUTS.get(kind, "points.csv")
     run("action=predict", f"run=runs/{name}", f"input={source}", "output=now.csv", "trust=true")
     expected = pd.read_csv(f"expected/{name}.csv")
-    if is_resumed:  # a series that is finished now gets today's band
-        expected = expected.filter(regex="(?<!_std)$")
     found = pd.read_csv("now.csv")[expected.columns]
     pd.testing.assert_frame_equal(found, expected, rtol=tolerance, atol=tolerance)
 
@@ -64,19 +62,17 @@ def test_a_finished_run_predicts_the_same_numbers(run, name):
 
 @pytest.mark.parametrize(("release", "name"), stored(is_finished=False))
 def test_an_interrupted_run_ends_where_the_release_would_have(run, name):
-    metrics = run(f"resume=runs/{name}", *moved(f"runs/{name}"), "trust=true").metrics
-    expected = json.loads(Path(f"expected/{name}.json").read_text())
+    """A series begins again, and so only ends about as well."""
+    result = run(f"resume=runs/{name}", *moved(f"runs/{name}"), "trust=true")
+    metrics, expected = result.metrics, json.loads(Path(f"expected/{name}.json").read_text())
+    if name == "within_a_member":
+        assert metrics["status"] == "finished" and "began again" in " ".join(result.out.split())
+        assert metrics["train/loss"] < 1.5 * expected["train/loss"]
+        return
     for key in ("status", "steps", "optimizer"):
         assert metrics[key] == expected[key]
     assert metrics["train/loss"] == pytest.approx(expected["train/loss"], rel=1e-5)
-    check_predictions(run, name, 1e-5, is_resumed=True)
-
-
-@of(FORMAT_2)
-def test_an_interrupted_search_goes_on(run):
-    released = json.loads(Path("searched/finished/metrics.json").read_text())
-    metrics = run("resume=searched/interrupted", "data.path=series.csv").metrics
-    assert metrics["test/rmse"] == pytest.approx(released["test/rmse"], rel=1e-3)
+    check_predictions(run, name, 1e-5)
 
 
 @of(FORMAT_2)
@@ -86,7 +82,9 @@ def test_an_interrupted_sweep_goes_on_as_it_began(run):
     assert "finished earlier" in out and "2 runs: 2 finished" in out
 
 
-OUTDATED = pytest.mark.parametrize(("release", "name"), [(FORMAT_1, "searched"), (FORMAT_2, "adaptive")])
+OUTDATED = pytest.mark.parametrize(
+    ("release", "name"), [(FORMAT_1, "searched"), (FORMAT_2, "searched"), (FORMAT_2, "adaptive")]
+)
 
 
 @OUTDATED

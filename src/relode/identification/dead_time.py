@@ -105,7 +105,7 @@ class DelayedStep(Step):
 
 
 def _mean(values: Tensor, phase: Tensor, begin: Tensor, end: Tensor) -> Tensor:
-    """Of the signal whose `values` are the new input and then a line. Times are in cells, from the present one's start."""
+    """Of the signal whose `values` are the new input and then a line. Times are in cells, from the latest edge."""
     earlier = -torch.arange(values.shape[1] - 1).to(values) + 0 * phase
     edges = torch.cat([phase + values.new_tensor(LONGEST + 1.0), phase, earlier], 1)
     overlaps = torch.minimum(edges[:, :-1], end) - torch.maximum(edges[:, 1:], begin)
