@@ -1,11 +1,11 @@
 """Measure data=series, and print Markdown tables.
 
-The folder holds the published files dataBenchmark.csv, SNLS80mV.csv, real_linear_h_1.txt, Theoph.csv and
-hudson-bay-lynx-hare.csv. Every fit is a command with the defaults, plus column names and `hold`. Tanks and
-Silverbox have test records of their own, so nothing is held out of their training records; a test record is
-simulated freely from its inputs and its first 50 outputs, and the rest is scored.
+The folder holds the published files dataBenchmark.csv, SNLS80mV.csv, WienerHammerBenchmark.csv, exchanger.csv,
+dryer.dat, gas_furnace.csv, real_linear_h_1.txt, Theoph.csv and hudson-bay-lynx-hare.csv. Every fit is a command with
+the defaults, plus column names. Where there is a test record, nothing is held out of the training record. The test
+record is simulated freely from its inputs and its first 50 outputs, or 20 for the small sets, and the rest is scored.
 
-All parts take about 25 minutes on two cores.
+All parts take about 45 minutes on two cores.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from scipy.signal import lfilter
 
 import relode
 
-WARMUP = 50
+WARMUP, SHORT_WARMUP, HIGHEST_ORDER = 50, 20, 10
 SILVERBOX_TESTS = {
     "multisine": slice(105712, 127400),
     "arrow without extrapolation": slice(100, 32100),
@@ -54,17 +54,19 @@ def fit(path: Path | str, *arguments: str) -> dict:
     }
 
 
-def tested(run: dict, step: float, inputs: pd.Series, outputs: pd.Series) -> tuple[float, float]:
+def tested(
+    run: dict, step: float, inputs: pd.Series, outputs: pd.Series, warmup: int = WARMUP
+) -> tuple[float, float]:
     """The RMSE after the warm-up, and the share of those rows within the 95 % band."""
     times, measured = step * np.arange(len(inputs)), outputs.to_numpy()
-    simulation = relode.load(run["folder"]).simulate(times, measured[:WARMUP], inputs.to_numpy())
-    errors = (simulation.outputs[:, 0] - measured)[WARMUP:]
-    return np.mean(errors**2) ** 0.5, np.mean(np.abs(errors) <= 1.96 * simulation.std[WARMUP:, 0])
+    simulation = relode.load(run["folder"]).simulate(times, measured[:warmup], inputs.to_numpy())
+    errors = (simulation.outputs[:, 0] - measured)[warmup:]
+    return np.mean(errors**2) ** 0.5, np.mean(np.abs(errors) <= 1.96 * simulation.std[warmup:, 0])
 
 
 def tanks(options: argparse.Namespace) -> None:
     path = options.folder / "dataBenchmark.csv"
-    columns = ("data.dt=4", "data.inputs=[uEst]", "data.outputs=[yEst]", "data.hold=zoh")
+    columns = ("data.dt=4", "data.inputs=[uEst]", "data.outputs=[yEst]")
     runs = [fit(path, *columns, "data.test_fraction=0", f"seed={seed}") for seed in options.seeds]
     record = pd.read_csv(path)
     errors, coverage = zip(*(tested(run, 4, record.uVal, record.yVal) for run in runs), strict=True)
@@ -75,12 +77,68 @@ def tanks(options: argparse.Namespace) -> None:
 def silverbox(options: argparse.Namespace) -> None:
     record, step, rows = pd.read_csv(options.folder / "SNLS80mV.csv")[["V1", "V2"]], 1 / 610.35, []
     record[40650:105712].to_csv("silverbox.csv", index=False)
-    columns = (f"data.dt={step}", "data.inputs=[V1]", "data.outputs=[V2]", "data.hold=cubic")
+    columns = (f"data.dt={step}", "data.inputs=[V1]", "data.outputs=[V2]")
     runs = [fit("silverbox.csv", *columns, "data.test_fraction=0", f"seed={seed}") for seed in options.seeds]
     for name, part in SILVERBOX_TESTS.items():
         errors, coverage = np.array([tested(run, step, record.V1[part], record.V2[part]) for run in runs]).T
         rows += [(f"{name}: RMSE (mV)", 1000 * errors), (f"{name}: coverage", coverage)]
     by_seed("Silverbox", options.seeds, [*rows, ("seconds", [run["seconds"] for run in runs])])
+
+
+def wiener_hammerstein(options: argparse.Namespace) -> None:
+    record, step = pd.read_csv(options.folder / "WienerHammerBenchmark.csv").iloc[:, :2], 1 / 51200
+    record.set_axis(["u", "y"], axis=1)[5200:105200].to_csv("filters.csv", index=False)
+    arguments = (
+        f"data.dt={step}",
+        "data.inputs=[u]",
+        "data.test_fraction=0",
+        f"model.effort={options.effort}",
+    )
+    runs = [fit("filters.csv", *arguments, f"seed={seed}") for seed in options.seeds]
+    inputs, outputs = (record.iloc[105200:184000, column] for column in range(2))
+    errors, coverage = np.array([tested(run, step, inputs, outputs) for run in runs]).T
+    rows = [("test RMSE (mV)", 1000 * errors), ("coverage of the 95 % band", coverage)]
+    rows += [("validation RMSE (mV)", [1000 * run["val/rmse"] for run in runs])]
+    by_seed("Wiener-Hammerstein", options.seeds, [*rows, ("seconds", [run["seconds"] for run in runs])])
+
+
+def arx_error(train: pd.DataFrame, test: pd.DataFrame) -> float:
+    """Of the least-squares ARX model, with the same row's input, whose order simulates the training rows best."""
+
+    def error(weights: np.ndarray, order: int, record: pd.DataFrame) -> float:
+        u, y = record.u.to_numpy(), record.y.to_numpy().copy()
+        for row in range(SHORT_WARMUP, len(y)):
+            y[row] = weights @ np.r_[y[row - order : row], u[row - order : row + 1], 1]
+        return float(np.mean((y - record.y.to_numpy())[SHORT_WARMUP:] ** 2) ** 0.5)
+
+    def fitted(order: int) -> tuple[np.ndarray, int]:
+        u, y = train.u.to_numpy(), train.y.to_numpy()
+        known = [np.r_[y[row - order : row], u[row - order : row + 1], 1] for row in range(order, len(y))]
+        return np.linalg.lstsq(known, y[order:])[0], order
+
+    return error(*min(map(fitted, range(1, HIGHEST_ORDER + 1)), key=lambda model: error(*model, train)), test)
+
+
+def small_sets(options: argparse.Namespace) -> None:
+    records = {
+        "exchanger": (pd.read_csv(options.folder / "exchanger.csv")[["q", "th"]], 3000),
+        "dryer": (pd.read_csv(options.folder / "dryer.dat", sep=r"\s+", header=None), 500),
+        "furnace": (pd.read_csv(options.folder / "gas_furnace.csv"), 148),
+    }
+    rows = []
+    for name, (record, count) in records.items():
+        train, test = (
+            record.set_axis(["u", "y"], axis=1)[part] for part in (slice(count), slice(count, None))
+        )
+        train.to_csv("small.csv", index=False)
+        runs = [
+            fit("small.csv", "data.dt=1", "data.inputs=[u]", "data.test_fraction=0", f"seed={x}")
+            for x in options.seeds
+        ]
+        errors, coverage = np.array([tested(run, 1, test.u, test.y, SHORT_WARMUP) for run in runs]).T
+        rows += [(f"{name}: RMSE", errors), (f"{name}: over ARX", errors / arx_error(train, test))]
+        rows += [(f"{name}: coverage", coverage), (f"{name}: seconds", [run["seconds"] for run in runs])]
+    by_seed("Small measured sets", options.seeds, rows)
 
 
 def against_baselines(title: str, seeds: list[int], path: Path, *columns: str) -> None:
@@ -209,12 +267,24 @@ def scaling(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (tanks, silverbox, oscillator, theophylline, pelts, collapse, scaling)
+        part.__name__: part
+        for part in (
+            tanks,
+            silverbox,
+            wiener_hammerstein,
+            small_sets,
+            oscillator,
+            theophylline,
+            pelts,
+            collapse,
+            scaling,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=lambda text: Path(text).resolve(), help="of the published files")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--effort", type=float, default=1, help="of the part 'wiener_hammerstein'")
     parser.add_argument("--tries", type=int, default=10, help="seeds of the part 'collapse'")
     parser.add_argument("--rows", type=int, default=1_000_000, help="the largest size of the part 'scaling'")
     chosen = parser.parse_args()
