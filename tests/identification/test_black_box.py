@@ -57,8 +57,8 @@ def test_a_wild_reading_is_named_and_left_out_of_the_fit_and_of_a_warm_up():
     frame.loc[123, "y"] = 850
     result = fitted(frame)
     assert "850 in row 123" in " ".join(result.notes) and error_on(result, other) < 0.01
-    other.loc[15, "y"] = -999
-    with pytest.warns(relode.AccuracyWarning, match="-999 in row 15"):
+    other.loc[15, "y"] = -750
+    with pytest.warns(relode.AccuracyWarning, match="-750 in row 15"):
         assert error_on(result, other) < 0.01
     kept = fitted(frame, outliers=False, latent=0, hidden=[], ensemble=1)
     assert "wild" not in " ".join(kept.notes) and kept.metrics["train/rmse"] > 10
@@ -201,7 +201,6 @@ def test_the_verdict_takes_the_long_simulation_into_account(unseen, training, sp
     assert words in text and "200 training rows" in text
 
 
-@pytest.mark.slow
 def test_a_dead_time_is_kept_where_a_nonlinearity_hides_most_of_its_gain():
     def heater(x, _, power):
         flow, excess = x[0] - x[1], x[1] - 21

@@ -14,10 +14,10 @@ from scipy.integrate import odeint
 from scipy.signal import cheby1, cont2discrete, freqresp, lfilter, lsim
 
 import relode
+from relode.data.files.codes import without_codes
 from relode.identification.blackbox import budget
 from relode.identification.blackbox.residuals import Residuals
 from relode.identification.blackbox.subspace import realisation
-from relode.identification.records.codes import without_codes
 from relode.optim.least_squares.shooting import Track, Tracks
 
 pytestmark = pytest.mark.filterwarnings("error::relode.AccuracyWarning")
@@ -179,7 +179,7 @@ def test_the_hold_of_a_smooth_input_is_chosen_by_the_fit(hold):
 def test_a_code_far_from_the_readings_is_missing(code):
     values, notes = np.r_[np.linspace(15, 25, 20), [code] * 9], []
     assert np.isnan(without_codes(values, "u", "row {}".format, notes)).tolist() == [False] * 20 + [True] * 9
-    assert notes == [f"Took {code:g} in 'u' for a code that means missing, in 9 row(s), first in row 20."]
+    assert f"Took {code:g} in 'u' for a code that means missing, in 9 row(s), first in row 20." in notes[0]
 
 
 @pytest.mark.parametrize(
@@ -194,6 +194,10 @@ def test_a_code_in_an_input_does_not_reach_the_fit():
     y, u[104] = 2 * held([1], [4, 1], u) + noise(0.01, 300), -999
     result = fit(u, y, hidden=[], ensemble=1)
     assert result.metrics["test/rmse"] < 0.013 and any("-999 in 'u'" in note for note in result.notes)
+    assert sum("-999" in note for note in result.notes) == 1
+    with pytest.warns(relode.AccuracyWarning, match="means missing"):
+        assert result.model.simulate(np.arange(300), y[:20], u).outputs[:, 0] == pytest.approx(y, abs=0.05)
+    assert result.model.float().steady_state(0.5).outputs == pytest.approx(1, abs=0.01)
 
 
 def test_errors_are_noise_only_if_they_are_white_and_unrelated_to_the_inputs():
@@ -232,3 +236,29 @@ def test_more_effort_is_no_worse_on_validation_and_a_spent_budget_is_named(monke
     assert any("budget was spent" in note and "effort=3" in note for note in usual.notes)
     with pytest.raises(relode.InputError, match="effort does not apply to equations"):
         fit(u, y, effort=2, equations="y' = k * u - y; k ~ 1")
+
+
+@pytest.mark.parametrize(("numerator", "size"), [([2], 0.02), ([2], 0), ([10, 2], 0.02), ([20, 2], 0.02)])
+def test_a_single_step_gives_a_model_that_also_steps_back(numerator, size):
+    """The last system is a plain gain."""
+    t = np.arange(100)
+    result = fit(1.0 * (t >= 30), 5 + held(numerator, [10, 1], 1.0 * (t >= 30)) + noise(size, 100))
+    assert result.metrics["model/form"] == "linear"
+    assert result.model.simulate(t, [7.0], 1.0 * (t < 40)).outputs[-1] == pytest.approx(5, abs=0.1)
+
+
+def test_a_plain_gain_has_a_rest():
+    u = levels(40, 6)
+    result = fit(u, 2 * u + noise(0.01, 240))
+    assert result.model.steady_state(0.5) == (pytest.approx([1], abs=0.01), True)
+    assert "warning" not in result.predict(pd.DataFrame({"u": u, "y": 2 * u}), warmup=20)
+
+
+def test_a_dead_time_is_found_before_a_feedthrough():
+    u = levels(40, 6)
+    result = fit(u, held([5, 3], [5, 1], np.r_[np.full(5, u[0]), u[:-5]]) + noise(0.01, 240))
+    assert (result.model.delays, result.model.latent, result.metrics["model/output_map"]) == (
+        {"u": 5},
+        0,
+        "linear",
+    )

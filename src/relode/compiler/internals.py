@@ -13,9 +13,8 @@ NATIVE_FUNCTIONS = torch._C._nn  # what those of torch.nn.functional call
 SET_GRAD_ENABLED = torch._C._set_grad_enabled  # what a function mode sees of no_grad
 EXTENSION_FILE = torch._C.__file__  # the library that links to PyTorch's OpenMP
 is_profiled = torch.autograd._profiler_enabled
-has_forward_mode = (
-    torch._C._is_fwd_grad_enabled
-)  # It is off within an autograd.Function, and in inference mode.
+# It is off within an autograd.Function, and in inference mode.
+has_forward_mode = torch._C._is_fwd_grad_enabled
 next_node_number = torch._C._autograd._get_sequence_nr  # Autograd numbers its nodes as it makes them.
 
 

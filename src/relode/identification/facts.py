@@ -33,9 +33,8 @@ class Facts(Columns):
     finds_delays: bool = False
     finds_holds: bool = False
     relations: list[Relation] = dataclasses.field(default_factory=list)  # between inputs that moved together
-    defaults: dict[str, float] = dataclasses.field(
-        default_factory=dict
-    )  # of inputs that only the noise reads
+    # The values of inputs that only the noise reads.
+    defaults: dict[str, float] = dataclasses.field(default_factory=dict)
     search_version: int = SEARCH_VERSION
 
     @property

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from relode.data.files import Table
+from relode.data.files.codes import without_codes
 from relode.errors import AccuracyWarning
 from relode.identification.dead_time import behind_pade, with_delay_lines
 from relode.identification.doubts import Warn
@@ -146,6 +147,10 @@ class FittedModel(Model):
         """
         with called_from_python() as doubts, torch.no_grad():
             given = checked_record(self.facts, times, outputs, inputs, warmup)
+            for name, values in zip(
+                (*self.outputs, *self.facts.inputs), (*given.outputs.T, *given.inputs.T), strict=True
+            ):
+                values[:] = without_codes(values, name, given.where, doubts) if self.facts.codes else values
             if record is not None:
                 self.check_label(str(record))
                 given = dataclasses.replace(given, label=str(record))

@@ -16,7 +16,7 @@ TIMES = (0.0, *(1.37 * 10.0**power for power in range(-6, 12)))  # at which a fi
 # Sizes in units of the training data's ranges, and of the field's fastest rate.
 # A learnt field's rest so far from the data is that of a mode which differs from an integrator by chance.
 FARTHEST = 100.0
-SINGULAR, AT_REST = 1e-10, 1e-8
+SINGULAR = 1e-10
 NEIGHBOURS = 0.1  # the share of the training states by whose distance the nearest rest is chosen
 
 
@@ -38,6 +38,7 @@ def rests(field: Callable[..., Tensor], points: Tensor, inputs: np.ndarray, is_l
     sizes = np.where(np.ptp(known, axis=0) > 0, np.ptp(known, axis=0), np.abs(known[0]) + (known[0] == 0))
     scale, driven = sizes[:width], (points.new_tensor(inputs)[None],) if len(inputs) else ()
 
+    nearness = torch.finfo(points.dtype).eps ** 0.5
     are_finite: list[np.bool_] = []  # the slopes of one search
 
     @torch.no_grad()
@@ -62,7 +63,10 @@ def rests(field: Callable[..., Tensor], points: Tensor, inputs: np.ndarray, is_l
         if not np.isfinite(matrix := linearised(scaled)).all():
             return None
         rates = np.linalg.svd(matrix, compute_uv=False)
-        if rates[-1] > SINGULAR * rates[0] and np.abs(np.linalg.solve(matrix, slope(scaled))).max() < AT_REST:
+        if (
+            rates[-1] > SINGULAR * rates[0]
+            and np.abs(np.linalg.solve(matrix, slope(scaled))).max() < nearness
+        ):
             return Rest(scaled * scale, bool(np.linalg.eigvals(matrix).real.max() < -SINGULAR * rates[0]))
         return None
 

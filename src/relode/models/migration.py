@@ -7,10 +7,8 @@ import torch
 # Of format 2: the horizons at which a series' error is known, and the training states that a member keeps beside the
 # extremes.
 HORIZONS, POINTS = 24, 128
-FIRST_SEARCH, NO_SEARCH_OF_TODAY = (
-    1,
-    0,
-)  # versions: that of the first release with format 3, and any before it
+# Versions of the search: that of the first release with format 3, and any before it.
+FIRST_SEARCH, NO_SEARCH_OF_TODAY = 1, 0
 
 
 def migrate(content: dict[str, Any]) -> None:
@@ -20,9 +18,10 @@ def migrate(content: dict[str, Any]) -> None:
     spec = content["spec"]
     # Only typed equations with counted steps have the stages that they had.
     can_go_on = content["kind"] == "equations" and spec["facts"].get("limited")
-    if content["format"] == 1:
+    if content["format"] == 1 and content["kind"] == "series":
         _series_from_format_1(spec, content["state"])
     facts = spec["facts"]
+    facts.setdefault("gap", None)  # Typed equations of format 1 have none.
     facts["group"] = [] if facts["group"] is None else [facts["group"]]
     facts["holds"] = [spec.pop("hold")] * len(facts["inputs"])
     facts["search_version"] = FIRST_SEARCH if can_go_on else NO_SEARCH_OF_TODAY

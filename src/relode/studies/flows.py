@@ -15,10 +15,8 @@ from relode.training.flows.module import GRADIENT_NORM, NormalisingFlow
 
 ADJOINT_SOLVER = Adaptive("dopri5", rtol=1e-5, atol=1e-5)  # the tolerances of FFJORD
 TOO_FEW = FixedStep("rk4", steps=1)
-TRIED_STEPS, TRIED_POINTS = (
-    (1, 2, 3, 4, 6, 8, 12, 16, 32),
-    2048,
-)  # with which each trained flow is solved again
+# Each trained flow is solved again with each of these steps, on so many points.
+TRIED_STEPS, TRIED_POINTS = (1, 2, 3, 4, 6, 8, 12, 16, 32), 2048
 
 
 class FlowStudy(NormalisingFlow):

@@ -79,9 +79,8 @@ class Job:
             self._run(config, record)
         except Interrupted as interruption:
             if self.launcher == "submitit" and interruption.number != signal.SIGINT:
-                signal.raise_signal(
-                    interruption.number
-                )  # Now that all is saved, submitit queues the job again.
+                # Now that all is saved, submitit queues the job again.
+                signal.raise_signal(interruption.number)
             raise
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and self.launcher == "submitit" and not record.metrics:

@@ -20,25 +20,11 @@ from relode.naming import for_caller, reading_remedy
 
 SET_DECIMAL = """Set 'data.decimal=","' for decimal commas, or data.decimal=. for decimal points."""
 _EITHER_WAY = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
-# What loggers and archives write in place of a reading.
-_CODES = (-99, -99.9, -99.99, -999, -999.9, -999.25, -9999, -99999, -32768, 999, 999.9, 9999, 99999, 9.9e37)
 
 
 def to_floats(cells: pa.Array, wanted: np.ndarray) -> np.ndarray:
     """The wanted cells, which are plain numbers, correctly rounded; NaN elsewhere."""
     return np.array(pc.if_else(wanted, cells, None).cast(pa.float64()))
-
-
-def _note_codes(column: Column, values: np.ndarray) -> None:
-    """Point out a usual code for a missing value that is further from the other values than those spread."""
-    is_code = np.isin(values, _CODES)
-    if not is_code.any() or len(others := values[~is_code & ~np.isnan(values)]) < 5:
-        return
-    if len(coded := np.flatnonzero(is_code & (np.abs(values - others.mean()) > 2 * np.ptp(others)))):
-        column.note(
-            f"{len(coded)} cell(s) of '{column.name}', first in {column.places(coded[0])}, hold "
-            f"{values[coded[0]]:g}, far from all others. If that stands for a missing value, empty them."
-        )
 
 
 def _votes(cells: pa.Array, stored: np.ndarray) -> tuple[int, int]:
@@ -73,12 +59,10 @@ def _decimal(column: Column, cells: pa.Array, every: Iterable[Column]) -> str:
 
 def parse_numbers(column: Column, decimal: str | None, every: Iterable[Column]) -> np.ndarray:
     """The column as float64, with NaN for missing cells."""
-    if isinstance(column, NumberColumn):
-        values = column.numbers()
-        column.refuse(np.isinf(values), "is infinite", "Correct the cell or leave it empty.")
-    else:
-        values = _from_text(column, decimal, every)
-    _note_codes(column, values)
+    if not isinstance(column, NumberColumn):
+        return _from_text(column, decimal, every)
+    values = column.numbers()
+    column.refuse(np.isinf(values), "is infinite", "Correct the cell or leave it empty.")
     return values
 
 

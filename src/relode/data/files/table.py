@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from relode.data.files.cells import MISSING, MOMENT, NUMERIC, Column, NumberColumn, matches
+from relode.data.files.codes import find_codes
 from relode.data.files.dates import parse_compact, parse_moments, parse_with_format, read_format
 from relode.data.files.labels import fold, parse_labels
 from relode.data.files.numeric import parse_numbers, split_limits
@@ -84,20 +85,33 @@ class Table:
 
     def numbers(self, column: str | int) -> np.ndarray:
         """The column as float64, NaN where missing. Any other cell that is no finite number is refused."""
-        return parse_numbers(self.column(column), self.options.decimal, self.columns.values())
+        found = self.column(column)
+        values = self._parse(found)
+        if len(coded := np.flatnonzero(find_codes(values))):
+            found.note(
+                f"{len(coded)} cell(s) of '{found.name}', first in {found.places(coded[0])}, hold "
+                f"{values[coded[0]]:g}, far from all others. If that stands for a missing value, empty them."
+            )
+        return values
+
+    def _parse(self, column: Column) -> np.ndarray:
+        return parse_numbers(column, self.options.decimal, self.columns.values())
 
     def measurements(self, column: str | int) -> tuple[np.ndarray, np.ndarray]:
-        """As `numbers`, but a cell may be a limit, such as <0.5. With them come the sides: -1 below, 1 above, else 0."""
+        """Numbers that may be limits, such as <0.5, and their sides: -1 below, 1 above, else 0.
+
+        Here and in `signal`, codes for a missing value are left to the caller.
+        """
         bare, sides = split_limits(self.column(column))
-        return parse_numbers(bare, self.options.decimal, self.columns.values()), sides
+        return self._parse(bare), sides
 
     def signal(self, column: str | int) -> np.ndarray:
-        """As `numbers`, but a column of true and false, on and off, or yes and no is 1 and 0."""
-        if isinstance(self.column(column), NumberColumn):
-            return self.numbers(column)
-        cells = self.column(column).cells
-        on, off, missing = (matches(cells, words) for words in ("true|on|yes", "false|off|no", MISSING))
-        return np.where(missing, np.nan, on) if (on | off | missing).all() else self.numbers(column)
+        """Numbers, or 1 and 0 for a column of true and false, on and off, or yes and no."""
+        found = self.column(column)
+        if isinstance(found, NumberColumn):
+            return self._parse(found)
+        on, off, missing = (matches(found.cells, words) for words in ("true|on|yes", "false|off|no", MISSING))
+        return np.where(missing, np.nan, on) if (on | off | missing).all() else self._parse(found)
 
     def labels(self, column: str | int) -> list[str | None]:
         """The column as labels, None where missing; equal labels get their most frequent spelling."""

@@ -25,6 +25,7 @@ from relode.identification.blackbox.member_fit import (
 )
 from relode.identification.blackbox.physical import start_equations
 from relode.identification.blackbox.preparation import Timing
+from relode.identification.blackbox.residuals import EXACT
 from relode.identification.blackbox.scales import MEMORY, roughness
 from relode.identification.blackbox.spec import MOST_LATENT, ModelSpec, Size
 from relode.identification.blackbox.subspace import delayed
@@ -46,10 +47,10 @@ LARGER_MARGIN = 0.2  # for more states or units
 EARLY_MARGIN = 0.3  # for windows shorter than the longest, which are what will be asked of the model
 CLEAR_MARGIN = 0.1  # for another model of about the same size
 LINEAR_MARGIN = 0.05  # for a nonlinear field to count as better than the linear ODE
-POOR = (
-    0.5  # deviations: a model with a larger error explains so little that it may lack several states at once
-)
-CELLS_PER_STATE = 10  # in a window
+# Deviations: a model with a larger error explains so little that it may lack several states at once.
+POOR = 0.5
+CLEARLY_CLOSER = 8.0  # in −2·log of the likelihood
+CELLS_PER_UNKNOWN = 10  # with fewer, the states of a window or the coefficients of an ODE can fit the noise
 FIRST_VARIANCE = 0.1  # taken for a field that has not been fitted yet
 LINEAR_SHARE = 0.25  # of the search's usual work, after which the linear ODE gets no further state
 LINEAR_STEPS, ESTIMATING_STEPS = 8, 10  # about: of a linear ODE at each level, and to estimate states
@@ -86,9 +87,14 @@ class Choice:
         """Whether nothing is left to learn: the fits leave only noise, and simulate about as well as they fit."""
         score, fit = self.errors.score, self.fits[0]
         cannot_overfit = score < NEAR_FIT * self.variance**0.5 or (
-            not self.size.is_network and fit.tracks.cells > CELLS_PER_STATE * len(fit.anchor)
+            not self.size.is_network and fit.tracks.cells > CELLS_PER_UNKNOWN * len(fit.anchor)
         )
         return score < GOOD_ENOUGH or (cannot_overfit and self.leaves_noise)
+
+    def is_closer(self, other: "Choice") -> bool:
+        """Whether it fits the training rows more closely than chance explains."""
+        ratio = (other.variance + EXACT) / (self.variance + EXACT)
+        return other.fits[0].residuals().independent * math.log(ratio) > CLEARLY_CLOSER
 
     def is_better(self, other: "Choice", margin: float) -> bool:
         """The margin is against luck, so it is waived for a fit that is far closer, or that alone leaves only noise."""
@@ -131,6 +137,7 @@ class Candidates:
         self.lengths = scale.lengths(min(int(self.tracks.sizes.max()) - 1, spec.longest_window))
         self.roughness = roughness(sample.tracks)
         self.linear, self.linear_choice = cache(self._linear), cache(self._linear_choice)
+        self.may_feed_through = spec.ode.field.kind == "mlp" and self.tracks.inputs.size > 0
         self.leading: Choice | None = None
 
     def constant(self) -> Errors:
@@ -142,9 +149,11 @@ class Candidates:
     def best_linear(self) -> Choice:
         """With the best number of hidden states, and with a feedthrough if that helps."""
         best = self._linear_of_best_order(Size.linear(0, has_feedthrough=False))
-        if self.spec.ode.field.kind == "mlp" and self.tracks.inputs.size and not best.is_settled:
+        if self.may_feed_through:
             direct = self.linear_choice(Size.linear(best.size.latent, has_feedthrough=True))
-            if direct.is_better(best, CLEAR_MARGIN):
+            # A single step lies in one fold's validation rows. That fold cannot learn it, and its error is luck.
+            explains_all = direct.leaves_noise and not best.leaves_noise and direct.is_closer(best)
+            if explains_all or direct.is_better(best, CLEAR_MARGIN):
                 other = self._linear_of_best_order(Size.linear(0, has_feedthrough=True))
                 best = direct if direct.is_better(other, LARGER_MARGIN) else other
         return best
@@ -214,7 +223,7 @@ class Candidates:
     def lengths_for(self, latent: int) -> list[int]:
         """With none so short that the windows' own starts could explain the data, whatever the field."""
         outputs = self.spec.units.measured
-        least = math.ceil(CELLS_PER_STATE * (outputs + latent) / outputs) if latent else 0
+        least = math.ceil(CELLS_PER_UNKNOWN * (outputs + latent) / outputs) if latent else 0
         return [min(max(length, least), self.lengths[-1]) for length in self.lengths]
 
     def taken_over(self, fit: Fit) -> Fit | None:

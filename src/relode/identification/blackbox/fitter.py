@@ -160,9 +160,9 @@ class SeriesFitter:
         self.data.lay_out(Timing(tuple(model.facts.holds), tuple(model.units.delays or ())))
 
     def score(self) -> Metrics:
-        model, best, search, data = self.model, self.fits[0], self.choice.source, self.data
-        linear = search.linear(
-            search.tracks, self.linear.size.latent, self.linear.size.starts_with_feedthrough
+        model, best, source, data = self.model, self.fits[0], self.choice.source, self.data
+        linear = source.linear(
+            source.tracks, self.linear.size.latent, self.linear.size.starts_with_feedthrough
         )
         self.findings = evaluation = Evaluation(
             model, data.split, data.records, data.tracks, self.starts, self.spec, self.estimates, self.notes
@@ -176,11 +176,15 @@ class SeriesFitter:
         metrics |= {f"delay/{name}": delay for name, delay in model.delays.items()}
         metrics |= {"model/window": self.ensemble.last_level.length, "train/loss": best.loss}
         starts = self.ensemble.starts(
-            MemberFit("", linear.member, search.tracks, linear.states, linear.variance)
+            MemberFit("", linear.member, source.tracks, linear.states, linear.variance)
         )
         metrics |= evaluation.metrics(linear.member, starts)
-        errors = {"model": self.choice.errors, "constant": search.constant(), "linear": self.linear.errors}
-        targets, units = np.concatenate([fold.forecasts.targets for fold in search.folds]), model.units
+        errors = {
+            "model": self.choice.errors,
+            "constant": source.constant(),
+            "linear": source.linear_choice(self.linear.size).errors,
+        }
+        targets, units = np.concatenate([fold.forecasts.targets for fold in source.folds]), model.units
         # What the components of a wide table leave out is missed as well.
         left_out = rms(np.multiply(units.rest, evaluation.scales)) if units.rest else 0.0
         for name, own in errors.items():
@@ -193,9 +197,9 @@ class SeriesFitter:
             metrics["model/equations"] = units.equations(
                 best.member.field, best.member.output_map, model.outputs, model.inputs
             )
-        stride, time = search.sample.stride, float(errors["model"].horizons.max()) * units.time
-        rows = stride * sum(fold.rows for fold in search.folds)
-        longest = stride * max(int(fold.forecasts.free.sizes.max()) - 1 for fold in search.folds)
+        stride, time = source.sample.stride, float(errors["model"].horizons.max()) * units.time
+        rows = stride * sum(fold.rows for fold in source.folds)
+        longest = stride * max(int(fold.forecasts.free.sizes.max()) - 1 for fold in source.folds)
         pooled = {name: own.pooled for name, own in errors.items()}
         validation = Trial("validation", pooled, rows, longest, time, model.facts.time_unit)
         return metrics | {"verdict": evaluation.verdict(validation, self.choice.is_settled, self.is_searched)}
@@ -257,7 +261,7 @@ class SeriesFitter:
         sample = draw_sample(data.tracks.each, spec.scale, most, data.has_many)
         work = sum(map(len, sample.tracks)) * max(columns / 2, 1) ** 2
         folds = 1 if not self.is_quick or work > MOST_WORK else 2 if work > MUCH_WORK else MOST_FOLDS
-        search = Candidates(
+        candidates = Candidates(
             spec,
             timing,
             sample,
@@ -265,11 +269,11 @@ class SeriesFitter:
             folds,
             self.budget if self.searches and not spec.is_physical else None,
         )
-        if not search.folds:
+        if not candidates.folds:
             raise InputError(
                 "Too few rows: none can be set aside for validation. Give longer records, or more."
             )
-        return search
+        return candidates
 
     def _ensemble_fit(self) -> EnsembleFit:
         self.data.lay_out(self.choice.source.timing)

@@ -23,10 +23,9 @@ MANY_RECORDS = 4
 POINTS = 128  # training states that a member keeps, beside the extremes
 # A hole is so many times as wide as the gaps between those states, and at least this share of their ranges.
 HOLE_SPACINGS, LEAST_HOLE = 3, 0.1
-TRIED_STARTS, TRIED_ROWS = (
-    16,
-    32,
-)  # of those states, and the readings by which each is judged as a first guess
+LEAST_RANGE = 0.5  # deviations. Where the inputs act at once, a state may hardly have moved in training.
+# Training states that are tried as a first guess of a state, and the readings by which each is judged.
+TRIED_STARTS, TRIED_ROWS = 16, 32
 
 
 def continuity(length: int) -> float:
@@ -251,7 +250,7 @@ class Member(nn.Module):
         """Whether each state, once brought within the training's ranges, is far from all states of the training."""
         low, high = box(self.points[:, : self.width], 0)
         known, asked = (
-            as_array((x.clamp(low, high) - low) / (high - low + 1e-6))
+            as_array((x.clamp(low, high) - low) / self._ranges(low, high))
             for x in (self.points[:, : self.width], states)
         )
         tree = KDTree(known)
@@ -265,9 +264,12 @@ class Member(nn.Module):
         points = states if tracks is None else torch.cat([states, states.new_tensor(tracks.inputs)], 1)
         low, high = box(self.points[:, : points.shape[1]], 0)
         return (
-            (torch.maximum(low - points, points - high) / (high - low + 1e-6))
+            (torch.maximum(low - points, points - high) / self._ranges(low, high))
             .amax(1)
             .clamp(min=0)
             .cpu()
             .numpy()
         )
+
+    def _ranges(self, low: Tensor, high: Tensor) -> Tensor:
+        return (high - low + 1e-6).clamp(min=LEAST_RANGE if self.output_map else 0)

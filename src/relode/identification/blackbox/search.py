@@ -4,6 +4,7 @@ from relode.identification.blackbox.budget import BudgetSpentError
 from relode.identification.blackbox.candidates import LINEAR_MARGIN, Choice
 from relode.identification.blackbox.network_search import NetworkSearch
 from relode.identification.blackbox.term_search import TermSearch
+from relode.identification.blackbox.terms import TermField
 from relode.identification.blackbox.timing import Timings
 from relode.optim.stages.stage import Stages
 
@@ -28,10 +29,8 @@ class Search:
                 if linear.size.latent not in source.spec.latents():
                     self._simple = source.linear_choice(linear.size._replace(latent=source.spec.latents()[0]))
                 terms = TermSearch(self._simple, self.timings)
-                if found := (yield from terms.stages()):
-                    # Linear terms alone are the linear ODE, less the coefficients that the data cannot tell from zero.
-                    margin = -LINEAR_MARGIN if found.fits[0].member.field.is_linear else LINEAR_MARGIN
-                    self._simple = found if found.is_better(self._simple, margin) else self._simple
+                if (found := (yield from terms.stages())) and _are_preferred(found, self._simple):
+                    self._simple = found
                 rival, source = self._simple, terms.sure_source
                 if rival.is_settled or (rival.whole and rival.leaves_noise):
                     return
@@ -39,3 +38,17 @@ class Search:
             yield from self._networks.stages()
         except BudgetSpentError:
             self.was_cut_short = True
+
+
+def _are_preferred(terms: Choice, linear: Choice) -> bool:
+    """Linear terms are the linear ODE, less the coefficients that the data cannot tell from zero.
+
+    Others must also fit more closely. In a single step, a product with the input can stand in for a linear term.
+    """
+    field = terms.fits[0].member.field
+    assert isinstance(field, TermField)
+    if not field.matrix().any(1).all():  # A state that never moves has no rest of its own.
+        return False
+    if field.is_linear:
+        return terms.is_better(linear, -LINEAR_MARGIN)
+    return terms.is_closer(linear) and terms.is_better(linear, LINEAR_MARGIN)

@@ -91,6 +91,10 @@ class EnsembleStep(Step):
 
     def remarks(self) -> list[str]:
         notes = about_holds(self.facts.holds)
+        if self.answering[0].output_map and self.units.acting:
+            notes.append(
+                "An output may follow the inputs at once. For that under a new input, take a step with a dt of 0."
+            )
         if self.solver != self.ensemble.integrator.solver:
             notes.append("A fixed graph cannot choose its steps, so it takes those of rk4.")
         return notes

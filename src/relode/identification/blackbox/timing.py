@@ -1,6 +1,5 @@
 """How the inputs run between rows and how late they act, as the linear ODE shows it."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 
@@ -14,7 +13,6 @@ from relode.identification.blackbox.validation import MOSTLY_NOISE
 
 LEAST_DELAY = 2  # rows; a hidden state does as well for less, and feedback feigns as much
 MOST_SHIFTS = 6  # rows by which a guessed dead time is moved
-CLEARLY_CLOSER = 8.0  # in −2·log of the likelihood
 MATTERS = 0.03  # of a fit's squared error: a hold that changes the scaled inputs by less cannot be told from another
 MOST_SINGLE = 2  # inputs whose holds are tried one by one. Those of more are changed all at once.
 
@@ -24,9 +22,8 @@ class Timings:
 
     def __init__(self, data: Preparation, candidates: Callable[[Timing], Candidates]) -> None:
         self.data, self.candidates = data, cache(candidates)
-        self.doubtful_delays: list[
-            tuple[float, ...]
-        ] = []  # none and those found, if the linear ODE cannot decide
+        # No dead times and those that were found, if the linear ODE cannot decide between them.
+        self.doubtful_delays: list[tuple[float, ...]] = []
 
     def best_linear(self, first: Timing) -> Choice:
         """Another timing is kept if it makes the linear ODE clearly better, or about as good with less."""
@@ -72,7 +69,7 @@ class Timings:
             source = delayed(rows)
             return source.linear(source.tracks, size.latent, size.starts_with_feedthrough).variance
 
-        size = delayed(rows).nearest_linear(linear.size).size
+        size, direct_rows = delayed(rows).nearest_linear(linear.size).size, rows + stride * (rows > 0)
         for column in np.flatnonzero(rows):
             for shift in stride * np.outer([-1, 1], np.arange(len(rows)) == column):
                 for _ in range(MOST_SHIFTS):
@@ -80,6 +77,14 @@ class Timings:
                         break
                     rows = rows + shift
         other = delayed(rows).nearest_linear(size)
+        if plain.may_feed_through and (other.size.latent or other.size.starts_with_feedthrough):
+            # What acts at once was taken by the guess for a quick lag, one row earlier.
+            direct = delayed(direct_rows).nearest_linear(
+                Size.linear(other.size.latent, has_feedthrough=True), may_grow=False
+            )
+            rows, other = (
+                (direct_rows, direct) if direct.is_better(other, _margin(direct, other)) else (rows, other)
+            )
         if rows.any() and other.is_better(linear, _margin(other, linear)):
             return other
         if rows.max() > LEAST_DELAY * stride and other.variance < linear.variance:
@@ -90,10 +95,9 @@ class Timings:
 def _margin(other: Choice, best: Choice) -> float:
     """About as good on validation rows will do with less, or for a clearly closer fit of the same size."""
     own, usual = ((x.size.latent, x.size.starts_with_feedthrough) for x in (other, best))
-    evidence = best.fits[0].residuals().independent * math.log(best.variance / other.variance)
     is_simpler = own < usual and other.errors.score < MOSTLY_NOISE
     return (
         -LINEAR_MARGIN
-        if is_simpler or (own == usual and other.leaves_noise and evidence > CLEARLY_CLOSER)
+        if is_simpler or (own == usual and other.leaves_noise and other.is_closer(best))
         else CLEAR_MARGIN
     )

@@ -25,10 +25,8 @@ ROUGH_RTOL, ROUGH_TOLERANCE, ROUGH_DEPTH = 1e-4, 1e-3, 1e-3
 FINE_RTOL, FINE_TOLERANCE, TRIALS = 1e-7, 1e-6, 60
 # A promising loss is above the best by at most that one's squares, plus this share of the data's variance.
 ROUGH_FLOOR = 1e-5
-SAME_LOSS, EXACT = (
-    1e-4,
-    1e-10,
-)  # shares of the squares and of the data's variance that are within the fine accuracy
+# Shares of the squares and of the data's variance that are within the fine accuracy.
+SAME_LOSS, EXACT = 1e-4, 1e-10
 # Multiplications: some seconds' worth, after which no round begins, and three times as many, which end the search.
 WORK, MOST_WORK = 1e10, 3e10
 SAMPLE = 24  # records that get the whole search; the others start from what these have found

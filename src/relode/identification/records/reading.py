@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from relode.data.files import Table
+from relode.data.files.codes import without_codes
 from relode.equations.spelling import column_of
 from relode.errors import InputError
 from relode.identification.records import clock, nonmem
-from relode.identification.records.codes import without_codes
 from relode.identification.records.columns import compared_labels, signal, widened
 from relode.identification.records.record import Columns, Record
 from relode.identification.records.selection import names_in, selected

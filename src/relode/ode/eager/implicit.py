@@ -42,9 +42,8 @@ def implicit_step(
         with torch.no_grad():
             scale, left = flat.abs() + increments[:, 2].abs(), correction.abs().amax(1)
             changes = left / (scale + SMALLEST_SIZE * scale.amax(1, keepdim=True) + limits.tiny)
-            change = (
-                changes.nan_to_num(0, 0).max().item()
-            )  # A sample that has failed does not stop the others.
+            # A sample that has failed does not stop the others.
+            change = changes.nan_to_num(0, 0).max().item()
         rate, before = min(change / before, 1) if before else 0, change
         if iteration >= LEAST_ITERATIONS and (rate > SLOW or change * rate < limits.eps**radau.DIGITS):
             break

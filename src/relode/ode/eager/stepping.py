@@ -61,9 +61,8 @@ def integrate(scheme: Scheme, state: Tensor, keep: Keep | None = None) -> Tensor
             start, (state, slopes) = state, step(tableau, slope, state, grid.sizes[taken])
             taken += 1
         if grid.places is None or grid.places[index] >= 1:
-            states.append(
-                state if taken == len(grid) else state.clone()
-            )  # A field may write to its argument.
+            # A field may write to its argument.
+            states.append(state if taken == len(grid) else state.clone())
         else:
             states.append(
                 combine(start, slopes, tableau.weights_at(grid.places[index]), grid.sizes[taken - 1])

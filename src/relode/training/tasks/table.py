@@ -135,9 +135,8 @@ class TableTask(SupervisedTask):
             if excess.mean() <= excess.std(correction=0) / len(excess) ** 0.5:
                 self.decay, self.folded = decay, scores("val", predicted, targets)
                 break
-        self.stage_count = (
-            len(tried) * len(self.folds) + self.networks.levels
-        )  # so the last get all steps left
+        # Counted anew, so that the last stages get all the steps that are left.
+        self.stage_count = len(tried) * len(self.folds) + self.networks.levels
         self.fold_model = None
         self.held_out.pop("val", None)
         yield from super().stages()
