@@ -155,7 +155,7 @@ class Candidates:
             explains_all = direct.leaves_noise and not best.leaves_noise and direct.is_closer(best)
             if explains_all or direct.is_better(best, CLEAR_MARGIN):
                 other = self._linear_of_best_order(Size.linear(0, has_feedthrough=True))
-                best = direct if direct.is_better(other, LARGER_MARGIN) else other
+                best = other if other.is_settled or not direct.is_better(other, LARGER_MARGIN) else direct
         return best
 
     def nearest_linear(self, size: Size, may_grow: bool = True) -> Choice:
