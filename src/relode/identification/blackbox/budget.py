@@ -42,7 +42,7 @@ class Budget:
 
     @property
     def is_large(self) -> bool:
-        return self.usual > SEARCH
+        return self.usual >= MOST_GROWTH * SEARCH
 
     @property
     def done(self) -> float:

@@ -25,10 +25,10 @@ from relode.identification.blackbox.member_fit import (
 )
 from relode.identification.blackbox.physical import start_equations
 from relode.identification.blackbox.preparation import Timing
-from relode.identification.blackbox.residuals import EXACT
+from relode.identification.blackbox.residuals import EXACT, Residuals
 from relode.identification.blackbox.scales import MEMORY, roughness
 from relode.identification.blackbox.spec import MOST_LATENT, ModelSpec, Size
-from relode.identification.blackbox.subspace import delayed
+from relode.identification.blackbox.subspace import Realisation, delay_realisation, delayed, realisation
 from relode.identification.blackbox.term_fit import TermFit
 from relode.identification.blackbox.terms import TermField
 from relode.identification.blackbox.units import Physical
@@ -53,6 +53,7 @@ CLEARLY_CLOSER = 8.0  # in −2·log of the likelihood
 CELLS_PER_UNKNOWN = 10  # with fewer, the states of a window or the coefficients of an ODE can fit the noise
 FIRST_VARIANCE = 0.1  # taken for a field that has not been fitted yet
 LINEAR_SHARE = 0.25  # of the search's usual work, after which the linear ODE gets no further state
+MOST_DELAYED = 2  # hidden states; more delayed outputs are too alike to start from
 LINEAR_STEPS, ESTIMATING_STEPS = 8, 10  # about: of a linear ODE at each level, and to estimate states
 FAR_CLOSER = 0.25  # of the squared error of a fit to the training rows: half the error
 
@@ -199,9 +200,7 @@ class Candidates:
         ):
             states = tracks.like.new_tensor(delayed(tracks, size.latent))
             return MemberFit(name, member, tracks, states, FIRST_VARIANCE)
-        # A linear ODE that has been fitted spends its weak modes on what is nonlinear, and they are lost to a network.
-        is_fitted = not (size.is_network and self.options.budget and self.options.optimizer == "gauss_newton")
-        linear = self.linear(tracks, size.latent, size.starts_with_feedthrough, is_fitted)
+        linear = self.linear(tracks, size.latent, size.starts_with_feedthrough, size.starts_fitted)
         start_output_map(member, linear)
         if isinstance(field, TermField):
             return TermFit.from_linear(name, member, tracks, linear, self.spec.units.zeros)
@@ -297,13 +296,24 @@ class Candidates:
         return best
 
     def _linear(self, tracks: Tracks, latent: int, has_feedthrough: bool, is_fitted: bool = True) -> Linear:
+        """Where a nonlinearity misleads the subspace method, delayed outputs are the better start, so both are tried."""
         lengths = sorted({*self.lengths_for(latent)}) if is_fitted else []
-        linear = Linear(tracks, latent, has_feedthrough, lengths, self.plain, self.scale.step)
-        member = linear.member
-        member.learn_prior(linear.states, tracks, linear.variance, self.sample.whole)
-        self.budget.spent += (
-            LINEAR_STEPS * len(lengths) * step_cost(tracks, member.root.numel(), member.width)
-        )
+
+        def fitted(start: Realisation) -> Linear:
+            linear = Linear(tracks, start, has_feedthrough, lengths, self.plain, self.scale.step)
+            member = linear.member
+            member.learn_prior(linear.states, tracks, linear.variance, self.sample.whole)
+            cost = step_cost(tracks, member.root.numel(), member.width)
+            self.budget.spent += LINEAR_STEPS * len(lengths) * cost
+            return linear
+
+        first = realisation(tracks, latent, has_feedthrough)
+        linear = fitted(first)
+        if is_fitted and 0 < latent <= MOST_DELAYED:
+            second = delay_realisation(tracks, latent)
+            residuals = Residuals(linear.member.shown(linear.states, tracks) - tracks.outputs, tracks)
+            if not (residuals.are_noise(self.scale.rows) or np.array_equal(first.states, second.states)):
+                linear = min(linear, fitted(second), key=lambda own: own.variance)
         return linear
 
     @cached_property

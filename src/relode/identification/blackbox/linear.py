@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from relode.identification.blackbox.member import Member, continuity, minimise
-from relode.identification.blackbox.subspace import realisation
+from relode.identification.blackbox.subspace import Realisation
 from relode.identification.linear_algebra import stabilised
 from relode.ode.fields import MLPField
 from relode.ode.integrator import Integrator
@@ -48,13 +48,13 @@ class Linear:
     def __init__(
         self,
         tracks: Tracks,
-        latent: int,
+        start: Realisation,
         has_feedthrough: bool,
         lengths: list[int],
         integrator: Integrator,
         step: float,
     ) -> None:
-        matrix, feedthrough, states = realisation(tracks, latent, has_feedthrough)
+        matrix, feedthrough, states = start
         like, (outputs, inputs), width = tracks.like, feedthrough.shape, len(matrix)
         with OwnDefaults(like.dtype, torch.Generator()):  # Its weights are set below, and draw on no seed.
             output_map = OutputMap(width, inputs, outputs, units=0) if has_feedthrough else None

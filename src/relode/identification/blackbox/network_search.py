@@ -169,7 +169,10 @@ class NetworkSearch:
         if self.tried or self.rival:
             self.budget.check(self.tried[-1].work / 2 if self.tried else 0)
         source = source or (self.best.source if self.tried else self.source)
-        return source.grow(size, strength=strength)
+        # A fit spends the states that the linear ODE does not need on what is nonlinear, and a network cannot win them
+        # back. The subspace model keeps them for weak modes, but is too rough a start for L-BFGS.
+        starts_fitted = size.latent <= self.linear.size.latent or source.options.optimizer != "gauss_newton"
+        return source.grow(size._replace(starts_fitted=starts_fitted), strength=strength)
 
     def _extend(self, choice: Choice, level: WindowLevel) -> Choosing:
         self.budget.check()

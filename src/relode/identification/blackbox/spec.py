@@ -36,6 +36,7 @@ class Size(NamedTuple):
     degree: int = 0  # of a library of terms
     output_units: int | None = None  # of the output map, which with 0 is a feedthrough alone
     starts_with_feedthrough: bool = False
+    starts_fitted: bool = True  # from the fitted linear ODE, or else from the subspace model
 
     @property
     def is_network(self) -> bool:

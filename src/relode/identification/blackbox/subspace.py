@@ -29,13 +29,12 @@ class Realisation(NamedTuple):
 
 def realisation(tracks: Tracks, latent: int, has_feedthrough: bool) -> Realisation:
     """N4SID, by Van Overschee and De Moor (1994). Tracks that are too short or uneven for it get `delayed` outputs."""
-    (_, count), inputs = tracks.outputs.shape, tracks.inputs
+    count, inputs = tracks.outputs.shape[1], tracks.inputs
     width, gaps = count + latent, np.diff(tracks.times)[_continues(tracks)]
     short, usual, long = np.quantile(gaps, [0.1, 0.5, 0.9]) if len(gaps) else (0, 0, 0)
     lags, stride = _lags(tracks, usual) if long < UNEVEN * short else (0, 1)
     if lags * count <= width:
-        states = delayed(tracks, latent)
-        return Realisation(_by_slopes(tracks, states), np.zeros((count, inputs.shape[1])), states)
+        return delay_realisation(tracks, latent)
 
     outputs, rows = tracks.bridged(), np.arange(len(tracks))
     firsts, lasts = tracks.firsts.repeat(tracks.sizes), tracks.lasts.repeat(tracks.sizes)
@@ -59,6 +58,12 @@ def realisation(tracks: Tracks, latent: int, has_feedthrough: bool) -> Realisati
     states = np.column_stack([states @ shown[:width] + shown[-1], states @ unseen])
     matrix = _by_steps(tracks, states, np.flatnonzero(is_inner), stride, stride * usual)
     return Realisation(matrix, shown[width:-1].T, states)
+
+
+def delay_realisation(tracks: Tracks, latent: int) -> Realisation:
+    """With `delayed` outputs as its states, and no feedthrough."""
+    states, shape = delayed(tracks, latent), (tracks.outputs.shape[1], tracks.inputs.shape[1])
+    return Realisation(_by_slopes(tracks, states), np.zeros(shape), states)
 
 
 def delayed(tracks: Tracks, latent: int) -> np.ndarray:
