@@ -53,7 +53,7 @@ CLEARLY_CLOSER = 8.0  # in −2·log of the likelihood
 CELLS_PER_UNKNOWN = 10  # with fewer, the states of a window or the coefficients of an ODE can fit the noise
 FIRST_VARIANCE = 0.1  # taken for a field that has not been fitted yet
 LINEAR_SHARE = 0.25  # of the search's usual work, after which the linear ODE gets no further state
-MOST_DELAYED = 2  # hidden states; more delayed outputs are too alike to start from
+LOW_ORDER = 2  # hidden states. More delayed outputs than this are too alike to start from.
 LINEAR_STEPS, ESTIMATING_STEPS = 8, 10  # about: of a linear ODE at each level, and to estimate states
 FAR_CLOSER = 0.25  # of the squared error of a fit to the training rows: half the error
 
@@ -309,7 +309,7 @@ class Candidates:
 
         first = realisation(tracks, latent, has_feedthrough)
         linear = fitted(first)
-        if is_fitted and 0 < latent <= MOST_DELAYED:
+        if is_fitted and 0 < latent <= LOW_ORDER:
             second = delay_realisation(tracks, latent)
             residuals = Residuals(linear.member.shown(linear.states, tracks) - tracks.outputs, tracks)
             if not (residuals.are_noise(self.scale.rows) or np.array_equal(first.states, second.states)):

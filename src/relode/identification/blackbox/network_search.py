@@ -8,6 +8,7 @@ from relode.identification.blackbox.candidates import (
     CLEAR_MARGIN,
     LARGER_MARGIN,
     LINEAR_MARGIN,
+    LOW_ORDER,
     POOR,
     Candidates,
     Choice,
@@ -169,9 +170,10 @@ class NetworkSearch:
         if self.tried or self.rival:
             self.budget.check(self.tried[-1].work / 2 if self.tried else 0)
         source = source or (self.best.source if self.tried else self.source)
-        # A fit spends the states that the linear ODE does not need on what is nonlinear, and a network cannot win them
-        # back. The subspace model keeps them for weak modes, but is too rough a start for L-BFGS.
-        starts_fitted = size.latent <= self.linear.size.latent or source.options.optimizer != "gauss_newton"
+        # A fitted linear ODE spends weak modes, and states that it does not need, on what is nonlinear, and they are lost
+        # to a network. The subspace model keeps them, but only Gauss-Newton gets far from so rough a start.
+        has_weak_modes = size.latent > min(self.linear.size.latent, LOW_ORDER)
+        starts_fitted = not has_weak_modes or source.options.optimizer != "gauss_newton"
         return source.grow(size._replace(starts_fitted=starts_fitted), strength=strength)
 
     def _extend(self, choice: Choice, level: WindowLevel) -> Choosing:
