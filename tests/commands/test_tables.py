@@ -31,6 +31,7 @@ def predicted(run, folder, table):
     return pd.read_csv("out.csv"), result.out
 
 
+@pytest.mark.slow
 def test_wine_is_classified_about_as_well_as_by_logistic_regression(run):
     wine = load_wine(as_frame=True).frame.rename(columns={"target": "y"})
     wine["y"] = wine.y.map({0: "Barolo", 1: "Grignolino", 2: "Barbera"})

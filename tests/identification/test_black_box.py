@@ -111,6 +111,7 @@ def test_an_integrator_is_linear_has_no_rest_and_a_band_that_grows():
     assert std[-1] > 2 * std[30]
 
 
+@pytest.mark.slow
 def test_a_servo_with_dry_friction_gives_its_equations():
     def record(seed):
         rng, x, v, rows = np.random.default_rng(seed), 0.0, 0.0, []
@@ -201,6 +202,7 @@ def test_the_verdict_takes_the_long_simulation_into_account(unseen, training, sp
     assert words in text and "200 training rows" in text
 
 
+@pytest.mark.slow
 def test_a_dead_time_is_kept_where_a_nonlinearity_hides_most_of_its_gain():
     def heater(x, _, power):
         flow, excess = x[0] - x[1], x[1] - 21

@@ -168,6 +168,7 @@ def test_it_imports_neither_hydra_nor_lightning(rows, tmp_path):
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "[]\n"
 
 
+@pytest.mark.slow
 def test_fits_in_threads_give_their_own_numbers_and_leave_pytorch_as_it_was(rows):
     def fit(seed):
         keywords = {"equations": "y' = k * (u - y); k ~ 2"} if seed % 2 else QUICK

@@ -74,6 +74,7 @@ def test_the_subspace_model_has_the_poles_of_the_system(order, seed):
     assert max(np.abs(poles - pole).min() for pole in np.roots(denominator)) < 0.02
 
 
+@pytest.mark.slow
 def test_a_linear_system_of_order_seven_is_found():
     system, u = cheby1(7, 2, 0.8, analog=True), noise(1, 1200)
     result = fit(
@@ -226,6 +227,7 @@ def test_another_orbit_within_the_trainings_ranges_is_marked():
     assert all("state outside training" in mark for mark in marks[20:])
 
 
+@pytest.mark.slow
 def test_more_effort_is_no_worse_on_validation_and_a_spent_budget_is_named(monkeypatch):
     monkeypatch.setattr(budget, "SEARCH", 1.0)
     u = levels(40, 5, -2, 2)
@@ -239,6 +241,7 @@ def test_more_effort_is_no_worse_on_validation_and_a_spent_budget_is_named(monke
 
 
 @pytest.mark.parametrize(("numerator", "size"), [([2], 0.02), ([2], 0), ([10, 2], 0.02), ([20, 2], 0.02)])
+@pytest.mark.slow
 def test_a_single_step_gives_a_model_that_also_steps_back(numerator, size):
     """The last system is a plain gain."""
     t = np.arange(100)
@@ -247,6 +250,7 @@ def test_a_single_step_gives_a_model_that_also_steps_back(numerator, size):
     assert result.model.simulate(t, [7.0], 1.0 * (t < 40)).outputs[-1] == pytest.approx(5, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_plain_gain_has_a_rest():
     u = levels(40, 6)
     result = fit(u, 2 * u + noise(0.01, 240))
@@ -254,6 +258,7 @@ def test_a_plain_gain_has_a_rest():
     assert "warning" not in result.predict(pd.DataFrame({"u": u, "y": 2 * u}), warmup=20)
 
 
+@pytest.mark.slow
 def test_a_dead_time_is_found_before_a_feedthrough():
     u = levels(40, 6)
     result = fit(u, held([5, 3], [5, 1], np.r_[np.full(5, u[0]), u[:-5]]) + noise(0.01, 240))

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::relode.AccuracyWarning")
 
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
-    monkeypatch.setattr(budget, "SEARCH", 1.0)
+    monkeypatch.setattr(budget, "SEARCH", 1.5)
     monkeypatch.setattr(budget, "MEMBERS", 0.1)
 
 

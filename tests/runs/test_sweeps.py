@@ -31,6 +31,7 @@ def remedy(text):
     return shlex.split(text.partition("Go on with: relode")[2])
 
 
+@pytest.mark.slow
 def test_twelve_jobs_with_two_failures_are_all_accounted_for(command):
     result = command("-m", "model=square", "model.depth=1,2,0,3,4,5", "seed=0,1")
     assert result.code == 1

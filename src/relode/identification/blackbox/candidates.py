@@ -54,6 +54,7 @@ CELLS_PER_UNKNOWN = 10  # with fewer, the states of a window or the coefficients
 FIRST_VARIANCE = 0.1  # taken for a field that has not been fitted yet
 LINEAR_SHARE = 0.25  # of the search's usual work, after which the linear ODE gets no further state
 LOW_ORDER = 2  # hidden states. More delayed outputs than this are too alike to start from.
+LOST_MODE = 0.5  # e-foldings in a step: a mode that dies so fast adds nothing to the model
 LINEAR_STEPS, ESTIMATING_STEPS = 8, 10  # about: of a linear ODE at each level, and to estimate states
 FAR_CLOSER = 0.25  # of the squared error of a fit to the training rows: half the error
 
@@ -296,7 +297,7 @@ class Candidates:
         return best
 
     def _linear(self, tracks: Tracks, latent: int, has_feedthrough: bool, is_fitted: bool = True) -> Linear:
-        """Where a nonlinearity misleads the subspace method, delayed outputs are the better start, so both are tried."""
+        """A nonlinearity can make the subspace method lose a mode. Then delayed outputs are tried as a start too."""
         lengths = sorted({*self.lengths_for(latent)}) if is_fitted else []
 
         def fitted(start: Realisation) -> Linear:
@@ -309,7 +310,7 @@ class Candidates:
 
         first = realisation(tracks, latent, has_feedthrough)
         linear = fitted(first)
-        if is_fitted and 0 < latent <= LOW_ORDER:
+        if is_fitted and 0 < latent <= LOW_ORDER and linear.fastest_decay * self.scale.step > LOST_MODE:
             second = delay_realisation(tracks, latent)
             residuals = Residuals(linear.member.shown(linear.states, tracks) - tracks.outputs, tracks)
             if not (residuals.are_noise(self.scale.rows) or np.array_equal(first.states, second.states)):

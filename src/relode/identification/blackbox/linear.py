@@ -99,6 +99,11 @@ class Linear:
         matrix, bias = trainable(self.member.field)
         return matrix.detach(), bias.detach()
 
+    @property
+    def fastest_decay(self) -> float:
+        matrix = as_array(self.coefficients[0][0])
+        return float(-np.linalg.eigvals(matrix[:, : len(matrix)]).real.min())
+
     def _put(self, matrix: np.ndarray) -> None:
         assign(
             trainable(self.member.field),
