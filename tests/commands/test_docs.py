@@ -20,7 +20,8 @@ BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE |
 # These install, serve or benchmark.
 UNRUN = ("scripts/", "pip ", "source ", "tensorboard ", "python scripts/", ".ci/")
 UNCAPPED = ("-h", "--help", "--cfg", "resume=", "trainer.max_steps=", "action=", "model=square", "model=poly")
-SLOW = ("sweeps", "experiments", "runs", "flows", "control")  # other tests run commands like theirs
+# Other tests run commands like theirs.
+SLOW = ("sweeps", "experiments", "runs", "flows", "control", "gradients")
 
 
 def run_line(line):

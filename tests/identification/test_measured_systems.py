@@ -84,11 +84,16 @@ def test_a_linear_system_of_order_seven_is_found():
         assert response(result.model.linearize(0), frequency) == pytest.approx(expected, abs=0.01)
 
 
-def test_an_output_that_follows_its_input_at_once(run, tmp_path, undrawn):
-    """A cell with a series resistance, behind a logger that is three rows late."""
+@pytest.fixture(scope="module")
+def cell():
+    """With a series resistance, behind a logger that is three rows late. Its current, and the fit."""
     u = levels(80, 5, 0, 10)
     acting = np.r_[np.full(3, u[0]), u[:-3]]
-    result = fit(u, 3.7 + held([0.2, 0.02], [20, 1], acting) + noise(0.001, 400), delay=3)
+    return u, fit(u, 3.7 + held([0.2, 0.02], [20, 1], acting) + noise(0.001, 400), delay=3)
+
+
+def test_an_output_that_follows_its_input_at_once(cell):
+    u, result = cell
     model = result.model
     assert result.metrics["model/output_map"] == "linear" and result.metrics["test/rmse"] < 0.0013
     assert model.steady_state(5).outputs == pytest.approx(3.8, abs=1e-3)
@@ -102,7 +107,11 @@ def test_an_output_that_follows_its_input_at_once(run, tmp_path, undrawn):
     )
     assert typed.metrics["train/rmse"] < 2e-5
 
-    step, about = exported(run, result, tmp_path)
+
+@pytest.mark.slow
+def test_the_exported_step_has_the_feedthrough_and_the_delay_line(cell, run, tmp_path, undrawn):
+    model = cell[1].model
+    step, about = exported(run, cell[1], tmp_path)
     u, state, outputs = (
         np.r_[about["rest_inputs"], levels(10, 2, 0, 10, seed=1)],
         np.array([about["rest"]]),

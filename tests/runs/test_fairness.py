@@ -36,7 +36,9 @@ def hyperparameters(folder):
     return {key: value.string_value or value.number_value for key, value in values.items()}
 
 
-@pytest.mark.parametrize("data", ["data=cubic", "data=circle", "series"])
+@pytest.mark.parametrize(
+    "data", ["data=cubic", "data=circle", pytest.param("series", marks=pytest.mark.slow)]
+)
 def test_the_first_stage_is_the_same_for_every_solver_and_gradient(data, request, monkeypatch, command):
     monkeypatch.setenv("RELODE_RUN", "run")
     chosen, stages = [data] if "=" in data else request.getfixturevalue(data), set()

@@ -22,6 +22,7 @@ def test_the_shares_sum_to_the_loss_however_few_the_samples(count, size):
     assert torch.allclose(sum(fit.share(rank, size) for rank in range(size)), fit.loss(), rtol=1e-13)
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process_through_levels_a_sweep_and_an_interruption(
     command, run, signals, weights, monkeypatch
 ):
