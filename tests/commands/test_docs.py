@@ -21,7 +21,7 @@ BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE |
 UNRUN = ("scripts/", "pip ", "source ", "tensorboard ", "python scripts/", ".ci/")
 UNCAPPED = ("-h", "--help", "--cfg", "resume=", "trainer.max_steps=", "action=", "model=square", "model=poly")
 # Other tests run commands like theirs.
-SLOW = ("sweeps", "experiments", "runs", "flows", "control", "gradients")
+SLOW = ("sweeps", "experiments", "runs", "flows", "control", "gradients", "equations", "modules", "series")
 
 
 def run_line(line):

@@ -77,6 +77,7 @@ def test_every_gradient_mode_takes_the_same_steps(run, undrawn, field):
         "data=swiss_roll trainer.precision=32 backend=torch",
     ],
 )
+@pytest.mark.slow
 def test_training_lowers_the_loss(run, undrawn, choices):
     before, after = (run(*SMALL, *choices.split(), f"trainer.max_steps={steps}") for steps in (0, 30))
     assert after.metrics["train/loss"] < 0.8 * before.metrics["train/loss"]

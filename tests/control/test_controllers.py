@@ -117,6 +117,7 @@ def test_a_plan_steers_around_a_cost_that_has_no_gradient(run, typed):
 @pytest.mark.parametrize(
     "choice", ["model=plan field.nodes=5", "solver=rk4 solver.steps=8 gradient=checkpoint"]
 )
+@pytest.mark.slow
 def test_a_run_goes_on_and_its_gradient_passes_the_test(run, typed, refusal, choice, monkeypatch):
     monkeypatch.setattr("relode.training.control.policy.FULL_STEPS", 10**6)
     arguments = typed(BOUNDED + " + u^2")

@@ -122,6 +122,7 @@ def test_a_small_table_stops_early_on_its_best_weights(run, saved, rng):
 @pytest.mark.parametrize(
     "choice", ["model.trace=hutchinson", "solver=dopri5 gradient=adjoint model.kinetic=0.1"]
 )
+@pytest.mark.slow
 def test_the_gradient_passes_its_test(run, choice):
     trained = run(
         "data=roll",

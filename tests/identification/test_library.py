@@ -121,6 +121,7 @@ def test_a_field_is_saved_if_its_class_can_be_imported(lag, tmp_path, monkeypatc
     assert not (tmp_path / "other").exists()
 
 
+@pytest.mark.slow
 def test_a_time_limit_ends_the_fit_and_a_long_fit_shows_progress(rows, capsys, monkeypatch):
     monkeypatch.setattr("relode.optim.stages.progress.SECONDS_BETWEEN_LINES", 0)
     result = relode.fit(rows, time="t", **QUICK, max_time=1e-9)
@@ -159,6 +160,7 @@ def test_an_error_names_the_keyword(rows, keywords, cause):
     assert "data." not in str(raised.value) and "model." not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_it_imports_neither_hydra_nor_lightning(rows, tmp_path):
     rows.to_csv(tmp_path / "data.csv", index=False)
     script = (

@@ -58,6 +58,7 @@ def test_every_score_is_held_against_the_finer_solver(run):
     assert metrics["refined/agrees"] is False and "test/loss goes from" in metrics["refined/warning"]
 
 
+@pytest.mark.slow
 def test_a_late_batch_norm_is_refused_on_two_ranks(refusal):
     assert "BatchNorm1d would see" in refusal(
         *LATE, "+model.norm=true", "trainer.devices=2", "trainer.max_steps=1"

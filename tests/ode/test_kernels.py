@@ -242,6 +242,7 @@ def test_the_first_compile_is_announced_and_later_processes_reuse_or_mend_it(tmp
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_an_interrupt_stops_a_long_solve_by_fixed_steps():
     """Uninterrupted, it would take hours."""
     program = (

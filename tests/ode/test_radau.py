@@ -106,6 +106,7 @@ def test_samples_may_have_their_own_times_or_act_on_each_other():
     ("batch", "dtype", "tolerance"),
     [(1, torch.float64, 1e-6), (9, torch.float64, 1e-6), (3, torch.float32, 1e-3)],
 )
+@pytest.mark.slow
 def test_the_kernels_give_pytorchs_steps_and_gradients(gradient, batch, dtype, tolerance):
     field, y0 = relode.MLPField(3, [8]).to(dtype), torch.randn(batch, 3, dtype=dtype).requires_grad_()
     rates = (10 ** (4 * torch.rand(batch, 3, dtype=dtype))).requires_grad_()

@@ -87,6 +87,7 @@ def test_a_regressor_takes_its_own_units_with_categories_and_missing_cells(saved
     ],
 )
 @refused_by_old_exporter
+@pytest.mark.slow
 def test_fields_solvers_and_controls_reach_onnx_in_full_precision(saved, exported, choices):
     folder, x = saved(f"{choices} solver.steps=1"), torch.randn(7, 2, dtype=torch.float64)
     net, description = exported(folder, "onnx")

@@ -98,6 +98,7 @@ def test_a_key_goes_to_the_jobs_that_use_it_and_no_job_runs_twice(run):
         "data=circle,cubic data.points=8 field.width=4 trainer.max_steps=1",
     ],
 )
+@pytest.mark.slow
 def test_that_holds_for_keys_of_every_kind(run, arguments):
     assert "2 runs: 2 finished." in run("-m", *arguments.split()).out
 

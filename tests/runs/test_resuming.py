@@ -50,6 +50,7 @@ def test_a_field_that_draws_random_numbers_resumes(check_resuming, own_field):
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_a_killed_process_resumes_to_the_same_bits(started, run, weights, tmp_path):
     arguments = [*POINTS, "optimizer=lbfgs", "backend=torch", "trainer.max_steps=150"]
     process = started(*arguments, "hydra.run.dir=killed", awaited=["killed/last.ckpt"])

@@ -100,6 +100,7 @@ def test_workers_share_the_cores(count, workers, threads, monkeypatch):
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_joblib_runs_jobs_side_by_side_and_all_save_at_ctrl_c(started, own_field, tmp_path):
     flag, field = own_field("Path(f'worker {os.getpid()} {torch.get_num_threads()}').touch()")
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=sweep"]
@@ -136,6 +137,7 @@ def test_a_job_of_submitit_resumes_after_preemption(command, run, own_field, wei
     assert jobs(sweep.folder)[1]["evaluations/forward"] == whole.metrics["evaluations/forward"]
 
 
+@pytest.mark.slow
 def test_a_search_survives_failures_and_interruption(command, run, refusal, signals):
     space = ["optimizer.lr=tag(log,interval(1e-3,0.1))", "solver.steps=0,1"]
     signals[1] = signal.SIGINT

@@ -35,6 +35,7 @@ def test_a_letter_that_the_output_lacks_is_written_as_its_code(flags, monkeypatc
     assert rb"\u0394" + "é".encode("cp1252") in stream.buffer.getvalue()
 
 
+@pytest.mark.slow
 def test_without_numbas_compiler_pytorch_solves_and_a_fit_of_equations_is_refused():
     program = """
 import pandas, torch, relode
