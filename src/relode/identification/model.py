@@ -147,10 +147,10 @@ class FittedModel(Model):
         """
         with called_from_python() as doubts, torch.no_grad():
             given = checked_record(self.facts, times, outputs, inputs, warmup)
-            for name, values in zip(
-                (*self.outputs, *self.facts.inputs), (*given.outputs.T, *given.inputs.T), strict=True
-            ):
-                values[:] = without_codes(values, name, given.where, doubts) if self.facts.codes else values
+            if self.facts.codes:
+                names, columns = (*self.outputs, *self.facts.inputs), (*given.outputs.T, *given.inputs.T)
+                for name, column in zip(names, columns, strict=True):
+                    column[:] = without_codes(column, name, given.where, doubts)
             if record is not None:
                 self.check_label(str(record))
                 given = dataclasses.replace(given, label=str(record))

@@ -73,6 +73,7 @@ def test_a_wild_reading_is_left_out_and_named(count, wild):
     pd.testing.assert_frame_equal(result.parameters, expected.parameters, rtol=1e-3)
     row, value = next(iter(wild.items()))
     assert any(f"{value} in" in note and f"in row {row}" in note for note in result.notes)
+    assert len(wild) == 1 or f"in {len(wild)} row(s)" in " ".join(result.notes)
     assert "outliers=False keeps them" in " ".join(result.notes)
     assert fit(DECAY, spoilt, outliers=False).metrics["train/rmse"] > 1
 

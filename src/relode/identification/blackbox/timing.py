@@ -82,9 +82,8 @@ class Timings:
             direct = delayed(direct_rows).nearest_linear(
                 Size.linear(other.size.latent, has_feedthrough=True), may_grow=False
             )
-            rows, other = (
-                (direct_rows, direct) if direct.is_better(other, _margin(direct, other)) else (rows, other)
-            )
+            if direct.is_better(other, _margin(direct, other)):
+                rows, other = direct_rows, direct
         if rows.any() and other.is_better(linear, _margin(other, linear)):
             return other
         if rows.max() > LEAST_DELAY * stride and other.variance < linear.variance:
@@ -94,10 +93,7 @@ class Timings:
 
 def _margin(other: Choice, best: Choice) -> float:
     """About as good on validation rows will do with less, or for a clearly closer fit of the same size."""
-    own, usual = ((x.size.latent, x.size.starts_with_feedthrough) for x in (other, best))
-    is_simpler = own < usual and other.errors.score < MOSTLY_NOISE
-    return (
-        -LINEAR_MARGIN
-        if is_simpler or (own == usual and other.leaves_noise and other.is_closer(best))
-        else CLEAR_MARGIN
-    )
+    other_size, best_size = ((x.size.latent, x.size.starts_with_feedthrough) for x in (other, best))
+    is_simpler = other_size < best_size and other.errors.score < MOSTLY_NOISE
+    fits_closer_at_same_size = other_size == best_size and other.leaves_noise and other.is_closer(best)
+    return -LINEAR_MARGIN if is_simpler or fits_closer_at_same_size else CLEAR_MARGIN
